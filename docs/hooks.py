@@ -34,8 +34,7 @@ class AsMarkdown(griffe.Extension):
 def public_modules() -> dict[str, dict[str, Any]]:
     """What each public module's `__all__` holds, less the modules in it."""
     package: Any = griffe.load("ffbjax", search_paths=[ROOT], extensions=griffe.load_extensions(AsMarkdown))
-    names = [name for name in package.exports if package[name].is_module]
-    modules = [package, *(package[name] for name in dict.fromkeys([*names, "backends", "checkpoint"]))]
+    modules = [package, *(package[name] for name in package.exports if package[name].is_module)]
     return {m.path: {name: m[name] for name in m.exports if not m[name].is_module} for m in modules}
 
 

@@ -17,9 +17,8 @@ import jax.numpy as jnp
 from bench_scoring import squared_error
 from measure import machine, side_by_side
 
-from ffbjax import FFBNet, backends, search, wht
+from ffbjax import FFBNet, backends, search, sine_task, wht
 from ffbjax.backends import BackendName
-from ffbjax.net.sine import task
 
 QUEUED = 20  # calls between waits for the device, so that the host's delays are no part of a time
 GENERATIONS = 500
@@ -74,7 +73,7 @@ def transforms(backend: BackendName, elements: int, with_peer: bool) -> None:
 
 
 def populations(backend: BackendName, population: int) -> None:
-    data, key, net = task(64), jax.random.key(0), FFBNet.classic(64, 5, backend=backend)
+    data, key, net = sine_task(64), jax.random.key(0), FFBNet.classic(64, 5, backend=backend)
     smaller = population // 4
     loss, start = squared_error(net), net.init(key)
     strategy = search.Mirrored(population=smaller, bounds=(-1, 1))

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from measure import machine, side_by_side
 
-from ffbjax import FFBNet, fit, search
-from ffbjax.net.sine import task
+from ffbjax import FFBNet, fit, search, sine_task
 
 KEY = jax.random.key(0)
 
 
 def runs() -> None:
-    net, (x, y) = FFBNet(in_dim=64, out_dim=64, depth=5), task(64)
+    net, (x, y) = FFBNet(in_dim=64, out_dim=64, depth=5), sine_task(64)
     many = jnp.tile(x, (64, 1)), jnp.tile(y, (64, 1))
 
     def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:

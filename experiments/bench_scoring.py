@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from measure import machine, on_variant, side_by_side
 
-from ffbjax import FFBNet, backends, search
+from ffbjax import FFBNet, backends, search, sine_task
 from ffbjax.backends import cpu
-from ffbjax.net.sine import task
 
 
 class Case(NamedTuple):
@@ -22,7 +21,7 @@ class Case(NamedTuple):
 
 def sine() -> Case:
     """1,280 parameters and 64 samples."""
-    return Case(FFBNet.classic(64, 5), task(64), 1000, (-1, 1))
+    return Case(FFBNet.classic(64, 5), sine_task(64), 1000, (-1, 1))
 
 
 def wide() -> Case:

@@ -10,7 +10,7 @@ from jax import Array
 from sklearn.datasets import load_digits
 
 import ffbjax
-from ffbjax.net.sine import task
+from ffbjax import sine_task
 
 
 class Task(NamedTuple):
@@ -26,7 +26,7 @@ class Task(NamedTuple):
 
 def sine() -> Task:
     """O'Connor's demonstration: 1,280 slopes map 64 one-hot inputs to 64 sine waves."""
-    net, (inputs, targets) = ffbjax.FFBNet.classic(64, 5), task(64)
+    net, (inputs, targets) = ffbjax.FFBNet.classic(64, 5), sine_task(64)
     return Task(
         lambda params: jnp.sum((net.apply(params, inputs) - targets) ** 2),
         net.init,

@@ -1,6 +1,6 @@
 """Layers that cost far less than a dense one, for JAX."""
 
-from ffbjax import boltzmann, local, search
+from ffbjax import backends, boltzmann, checkpoint, local, search, training
 from ffbjax.checkpoint import load, save
 from ffbjax.hadamard import (
     Codes,
@@ -14,15 +14,18 @@ from ffbjax.hadamard import (
     wht_step,
 )
 from ffbjax.net import FFBNet
+from ffbjax.net.sine import task as sine_task
 from ffbjax.run.status import Status
 from ffbjax.training import fit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Codes",
     "FFBNet",
     "Status",
+    "backends",
     "boltzmann",
+    "checkpoint",
     "dequantize",
     "fit",
     "hadamard_matrix",
@@ -33,6 +36,8 @@ __all__ = [
     "rotate",
     "save",
     "search",
+    "sine_task",
+    "training",
     "unrotate",
     "wht",
     "wht_step",

@@ -15,7 +15,7 @@ from ffbjax import backends, checkpoint, checks
 from ffbjax.backends import BackendName
 from ffbjax.hadamard.lengths import is_power_of_two
 from ffbjax.net import inputs
-from ffbjax.net.forward import forward
+from ffbjax.ops.net import net as whole_net
 
 Params = dict[str, Float[Array, "..."]]
 
@@ -130,7 +130,7 @@ class FFBNet:
         x = checks.array("x", x, to_float=True)
         if x.shape[-1:] != (self.in_dim,):
             raise ValueError(f"x must have shape (..., {self.in_dim}), the net's in_dim, but has {x.shape}")
-        return forward(self, params, x)
+        return _forward(self, params, x)
 
     def from_flat(self, weights: Real[ArrayLike, " size"]) -> Params:
         """Parameters from one vector. For the classic net, the order is that of O'Connor's ``weights[]``."""
@@ -197,3 +197,22 @@ class _Classic(FFBNet):
     @property
     def _scales(self) -> tuple[float, float]:
         return 1.0, 1.7 * self.width ** (-0.5 - 0.5 / self.depth)
+
+
+@jax.jit
+def _forward(net: FFBNet, params: dict[str, Array], x: Array) -> Array:
+    if any(map(jnp.iscomplexobj, (x, *params.values()))):
+        raise TypeError(
+            "an FFB net's activation needs real numbers; pass real and imaginary parts as features"
+        )
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(float, x, *params.values())
+        working = jnp.promote_types(dtype, jnp.float32)
+    params = {name: value.astype(working) for name, value in params.items()}
+    x, signs = net._signed(x.astype(working))
+    bias = params["bias"] if net.bias else jnp.zeros(net.width, working)
+    # Adding -0 changes nothing, not even the sign of a zero, so XLA leaves it out.
+    out_bias = params["out_bias"] if net.bias else jnp.full(net.out_dim, -0.0, working)
+    slopes = params["slopes"].reshape(net.depth, net.width, net.group, 2)
+    y = whole_net(x, bias, slopes, out_bias, signs=signs, scales=net._scales, backend=net.backend)
+    return y.astype(dtype)

@@ -10,7 +10,7 @@ import pytest
 
 from ffbjax.backends import BACKENDS
 from ffbjax.cli import main
-from ffbjax.cli.check import cases, worker
+from ffbjax.selftest import cases, worker
 
 ONE_CASE = ["--only", "float32 (131, 128)"]
 

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from ffbjax.cli.check import cases, worker
+from ffbjax.selftest import cases, worker
 
 UNTIMED = [case for case in (*cases.for_kernels(), *cases.common(devices=2)) if not case.copies]
 

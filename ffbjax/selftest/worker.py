@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ffbjax.backends import BACKENDS
-from ffbjax.cli.check import cases
-from ffbjax.cli.check.cases import Case
+from ffbjax.selftest import cases
+from ffbjax.selftest.cases import Case
 
 ROUNDINGS = 64  # of the largest answer, in the dtype of the sums, that a result may be off by
 CARD_COPIES = 16  # times as much work is timed on an accelerator, so that it outgrows the caches

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 import ffbjax
 from ffbjax import local
-from ffbjax.cli.check import answers
 from ffbjax.hadamard.lengths import built_in_factor
+from ffbjax.selftest import answers
 
 Shape = tuple[int, ...]
 

@@ -1,0 +1,1 @@
+"""What `ffbjax check` runs: `cases` against `answers`, in a `worker` that `outcome` starts."""
