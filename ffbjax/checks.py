@@ -32,9 +32,14 @@ def integer(name: str, value: Any, least: int = 1, most: int | None = None) -> i
     return number
 
 
-def real(name: str, value: Any, least: float = -math.inf, *, strict: bool = False) -> float:
-    """`value` as a float, which must not be NaN or below `least`. If `strict`, also not `least` or inf."""
+def real(name: str, value: Any, least: float = -math.inf, *, strict: bool = False) -> Any:
+    """`value` as a float, which must not be NaN or below `least`. If `strict`, also not `least` or inf.
+
+    A traced number cannot be seen, and is returned as it is.
+    """
     scalar = isinstance(value, np.ndarray | jax.Array) and value.shape == ()
+    if scalar and isinstance(value, jax.core.Tracer):
+        return value
     if isinstance(value, bool) or not (scalar or isinstance(value, numbers.Real)):
         raise WrongKindError(f"{name} must be one number, not {value!r}")
     number = float(value)
@@ -50,11 +55,26 @@ def choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name}={value!r} is unknown; choose from {', '.join(map(repr, choices))}")
 
 
+def is_array(leaf: Any) -> bool:
+    """Whether this is a JAX array, or NumPy numbers."""
+    return isinstance(leaf, jax.Array) or (
+        isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMmT"
+    )
+
+
+def arrays_in(tree: Any) -> list[Any]:
+    return [*filter(is_array, jax.tree.leaves(tree))]
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether this is an array of typed random keys."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def key(value: Any) -> Array:
     """One random key, typed or raw."""
-    typed = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     raw = getattr(value, "dtype", None) == np.uint32 and np.ndim(value) == 1
-    if not (raw or (typed and value.ndim == 0)):
+    if not (raw or (is_key(value) and value.ndim == 0)):
         raise TypeError(f"key must be one random key, such as jax.random.key(0), not {value!r}")
     return value
 

@@ -173,17 +173,20 @@ class Machine:
         data: Input,
         *,
         optimizer: optax.GradientTransformation,
-        epochs: int,
+        epochs: int | None,
         batch_size: int = 16,
         steps: int = 1,
         persistent: bool = False,
         **options: Any,
-    ) -> Params:
+    ) -> Any:
         """Train on shuffled minibatches by CD-`steps`, or by persistent CD with `batch_size` chains.
 
         This is `ffbjax.fit` on the loss mean F(data) − mean F(samples), and `options` are its `callback`,
-        `every`, `progress`, `checkpoint`, `checkpoint_seconds`, `opt_state` and `throw`. A callback gets its
-        whole result.
+        `every`, `progress`, `seconds`, `checkpoint`, `checkpoint_seconds`, `opt_state` and `throw`.
+
+        Returns:
+            The parameters. With `throw=False`, where they may be those of a failed run, the whole
+            `training.Result`, with its `params` and `status`. A callback gets that too.
         """
         examples, steps = self._examples(data), checks.integer("steps", steps)
         self._unpack(params)
@@ -200,15 +203,8 @@ class Machine:
             return _contrast(params, self, v, samples), samples if persistent else ()
 
         options |= {"optimizer": optimizer, "epochs": epochs, "batch_size": batch_size}
-        return training.fit(
-            contrast,
-            params,
-            (examples,),
-            key=key,
-            noisy=True,
-            state=chains,
-            **options,
-        ).params
+        result = training.fit(contrast, params, (examples,), key=key, noisy=True, state=chains, **options)
+        return result.params if options.get("throw", True) else result
 
     def _unpack(self, params: Params) -> tuple[Array, Array, Array]:
         """W, a and b, checked, and in float32 at least: narrower probabilities would bias the samples."""

@@ -14,6 +14,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ffbjax.boltzmann.machine import Machine, Params
 from ffbjax.checkpoint import register
 from ffbjax.local.operations import Input, Output
+from ffbjax.run.status import Status
+from ffbjax.training import Result
 
 
 @register("MachineStack")
@@ -57,24 +59,33 @@ class Stack:
         data: Input,
         *,
         optimizer: optax.GradientTransformation,
-        epochs: int,
+        epochs: int | None,
         batch_size: int = 16,
         steps: int = 1,
         persistent: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
         **options: Any,
-    ) -> list[Params]:
+    ) -> list[Any]:
         """Start each machine in turn and `Machine.fit` it to the hidden probabilities of the one below.
 
         The options apply to each machine's run. Given `checkpoint="run.npz"`, machine 0 keeps `run-0.npz`,
         and so on.
+
+        Returns:
+            What `Machine.fit` gives for each. With `throw=False` those are results, and outside `jit` and
+            `vmap` the first that failed is the last.
         """
-        params: list[Params] = []
+        fitted: list[Any] = []
         for level, machine in enumerate(self.machines):
             if level:
-                data = self.machines[level - 1].hidden_probs(params[-1], data)
+                below = fitted[-1]
+                if isinstance(below, Result):
+                    if not isinstance(below.status, jax.core.Tracer) and below.status == Status.NOT_FINITE:
+                        break
+                    below = below.params
+                data = self.machines[level - 1].hidden_probs(below, data)
             start, train = jax.random.split(jax.random.fold_in(key, level))
-            params.append(
+            fitted.append(
                 machine.fit(
                     train,
                     machine.init(start, data=data),
@@ -88,7 +99,7 @@ class Stack:
                     **options,
                 )
             )
-        return params
+        return fitted
 
     def up(self, params: Sequence[Params], v: Input) -> Float[Array, "..."]:
         """The top machine's hidden probabilities, by passing probabilities up."""

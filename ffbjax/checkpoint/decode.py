@@ -7,18 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ffbjax.checkpoint import bytecode, parts, registry
+from ffbjax import checks
+from ffbjax.checkpoint import parts, registry
 from ffbjax.checkpoint.encode import Encoder, contains, holds_arrays
 
-_NEED_LIKE = ("pytree", "object", "function")
 _ADVICE = "build like= as the saved tree was built, or pass strict=False to let like= decide"
 
 
 class Decoder:
     """Decodes one file's tree."""
 
-    def __init__(self, arrays: dict[str, Any], version: int, strict: bool) -> None:
-        self._arrays, self._version, self._strict = arrays, version, strict
+    need_like: tuple[str, ...] = ("pytree", "object")
+
+    def __init__(self, arrays: dict[str, Any], strict: bool) -> None:
+        self._arrays, self._strict = arrays, strict
+        self._leaves: dict[str, Any] = {}  # by entry, since many nodes may refer to one
         self._mutable: dict[int, Any] = {}  # the NNX objects made so far
         self._changes = 0  # of values from the template's: an object with none is the template's own
 
@@ -27,38 +30,40 @@ class Decoder:
         kind = node["type"] if isinstance(node, dict) else None
         if like is ... and kind == "object" and node["name"] == "Ellipsis":
             return ...
-        if like is ... and (kind in _NEED_LIKE or (kind and "settings" in node)):
+        if like is ... and (kind in self.need_like or (kind and "settings" in node)):
             what = f"{kind} {node.get('name', 'with a function')}"
             raise ValueError(f"{where} is the {what}; pass like=, a tree of the same structure")
         if kind == "shared":
             self._changes += 1
             return self._mutable.get(node["id"], like)
-        is_fixed = kind in ("object", "function") or mode == "setting"
+        is_fixed = kind == "object" or mode == "setting"
         if kind == "cycle" or (is_fixed and not self._strict and not holds_arrays(node)):
             return like
-        if kind == "function":
-            return _format_1_function(node["name"], like, where)
         if kind and "items" in node:
             return self._container(node, like, where, "setting" if "cyclic" in node else mode)
 
         leaf = self._leaf(node) if kind else node
         if mode == "setting" and not holds_arrays(node):
-            if parts.of(like) or not (_identical(leaf, like) or np.array_equal(leaf, like)):
-                raise _mismatch(repr(leaf), _describe(like) if parts.of(like) else repr(like), where, mode)
+            if parts.of(like) or not (identical(leaf, like) or np.array_equal(leaf, like)):
+                raise mismatch(repr(leaf), outline(like) if parts.of(like) else repr(like), where, mode)
             return like
-        if like is not ... and _describe(leaf) != _describe(like):
-            raise _mismatch(_describe(leaf), _describe(like), where, "tree")
-        self._changes += mode != "tree" and not _identical(leaf, like)
+        if like is not ... and outline(leaf) != outline(like):
+            raise mismatch(outline(leaf), outline(like), where, "tree")
+        self._changes += mode != "tree" and not identical(leaf, like)
         return _placed(leaf, like)
 
     def _leaf(self, node: dict[str, Any]) -> Any:
         if node["type"] in ("float", "complex"):
             return (float if node["type"] == "float" else complex)(node["value"])
-        array = self._arrays[node["entry"]]
+        if (entry := node["entry"]) not in self._leaves:
+            self._leaves[entry] = self._array(node, self._arrays[entry])
+        return self._leaves[entry]
+
+    def _array(self, node: dict[str, Any], array: np.ndarray) -> Any:
         if "dtype" in node:
             array = array.view(jnp.dtype(node["dtype"]))
         if node["type"] == "key":
-            return jax.random.wrap_key_data(array, impl=node["impl"])
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=node["impl"])
         # Without jax_enable_x64 a JAX array would round 64-bit values, so those stay with NumPy.
         if node["type"] != "jax" or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             return array[()] if node["type"] == "scalar" else array
@@ -111,21 +116,19 @@ class Decoder:
     ) -> parts.Parts:
         """The parts of `like`, which must be the same kind of thing as the node."""
         kind = node["type"]
-        template = parts.of(like)
+        template = parts.of(like, named=node.get("named", False))
         if kind == "pytree" and type(like) not in (dict, list, tuple, type(None)):
             template = parts.of_pytree(like)  # also what was saved before it had a type or a name of its own
         if template is None or not _same_kind(node, template.node):
-            raise _mismatch(_title(node), _describe(like), where, mode)
+            raise mismatch(_title(node), outline(like), where, mode)
         # The name of a class that only holds data may change. That of a model says what it computes.
-        is_model = kind == "pytree" and (callable(like) or parts.is_nnx(like)) and self._version > 1
-        if self._strict and (kind == "object" or is_model) and not _same_code(node, template.node):
+        is_model = kind == "pytree" and (callable(like) or parts.is_nnx(like))
+        if self._strict and (kind == "object" or is_model) and not self._same_name(node, template.node):
             saved, other = (part.get("origin", part["name"]) for part in (node, template.node))
-            raise _mismatch(
-                saved, f"{other}, with other code," if "code" in node else other, where, "setting"
-            )
+            raise mismatch(saved, other, where, "setting")
         if kind != "registered" and set(keys) != set(template.items):
             saved, other = (f"keyed by {sorted(part, key=str)}" for part in (keys, template.items))
-            raise _mismatch(saved, other, where, mode)
+            raise mismatch(saved, other, where, mode)
         return template
 
     def _settings(
@@ -139,7 +142,7 @@ class Decoder:
             elif name in template.settings:
                 settings[name] = self.decode(setting, like, f"{where}.{name}", mode="setting")
             elif holds_arrays(setting) or (self._strict and "origin" not in node):  # functions change inside
-                raise _mismatch("a setting", "missing", f"{where}.{name}", "setting")
+                raise mismatch("a setting", "missing", f"{where}.{name}", "setting")
         return settings
 
     def _registered(
@@ -147,16 +150,14 @@ class Decoder:
     ) -> Any:
         if name not in registry.TYPES:
             raise ValueError(f"{where} has the unknown type {name}; upgrade ffbjax, or register the type")
-        if (
-            mode != "setting" and like is not ... and not jax.tree.leaves(like)
-        ):  # a static type, such as a net
-            likes = {key: item for key, item in likes.items() if contains(nodes.get(key), *_NEED_LIKE)}
+        if mode != "setting" and like is not ... and not jax.tree.leaves(like):  # static, as a net is
+            likes = {key: item for key, item in likes.items() if contains(nodes.get(key), *self.need_like)}
         fields, misfits = {}, set()
         for key, node in nodes.items():
             try:
                 fields[key] = self.decode(node, likes.get(key, ...), f"{where}[{key!r}]", mode=mode)
             except ValueError:
-                if registry.UPGRADES[name] is dict or contains(node, *_NEED_LIKE):
+                if registry.UPGRADES[name] is dict or contains(node, *self.need_like):
                     raise
                 fields[key] = self.decode(node, ..., f"{where}[{key!r}]")
                 misfits.add(key)
@@ -164,7 +165,7 @@ class Decoder:
         for key in misfits & upgraded.keys():  # these must fit now
             encoder = Encoder()
             node = encoder.encode(upgraded[key])
-            decoder = Decoder(encoder.arrays, self._version, self._strict)
+            decoder = Decoder(encoder.arrays, self._strict)
             upgraded[key] = decoder.decode(node, likes[key], f"{where}[{key!r}]", mode=mode)
         try:
             return registry.construct(name, upgraded)
@@ -172,28 +173,11 @@ class Decoder:
             raise ValueError(f"{where} may be of a newer format ({error}); upgrade ffbjax") from None
 
     def _tied(self, node: dict[str, Any], like: Any, value: Any) -> Any:
-        """Format 1 has a copy for each use of an NNX object. Equal copies of one in `like` become one."""
-        if "id" in node:
-            return self._mutable.setdefault(node["id"], value)
-        first = self._mutable.setdefault(id(like), value)
-        return first if all(map(_identical, jax.tree.leaves(first), jax.tree.leaves(value))) else value
+        """The one object that stands for an NNX object, however often it is used."""
+        return self._mutable.setdefault(node["id"], value)
 
-
-def _format_1_function(name: str, like: Any, where: str) -> Any:
-    """Format 1 kept only the name of a callable."""
-    other = getattr(like, "__name__", type(like).__name__) if callable(like) else _describe(like)
-    if name != other:
-        raise _mismatch(f"the function {name}", other, where, "setting")
-    try:
-        has_arrays = holds_arrays(Encoder().encode(like, where))
-    except TypeError:  # they are out of reach
-        has_arrays = True
-    if has_arrays:
-        raise ValueError(
-            f"{where} holds arrays, and ffbjax 0.1 saved none from inside a callable; "
-            "pass strict=False to keep those of like="
-        )
-    return like
+    def _same_name(self, saved: dict[str, Any], other: dict[str, Any]) -> bool:
+        return saved.get("origin", saved["name"]) == other.get("origin", other["name"])
 
 
 def _placed(leaf: Any, like: Any) -> Any:
@@ -210,10 +194,10 @@ def _placed(leaf: Any, like: Any) -> Any:
     return jax.device_put(leaf, like.sharding.spec) if is_current else leaf
 
 
-def _identical(leaf: Any, like: Any) -> bool:
+def identical(leaf: Any, like: Any) -> bool:
     if not isinstance(leaf, jax.Array | np.ndarray) or not isinstance(like, jax.Array | np.ndarray):
         return type(leaf) is type(like) and (leaf is like or repr(leaf) == repr(like))
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if checks.is_key(leaf):
         leaf, like = jax.random.key_data(leaf), jax.random.key_data(like)
     return np.asarray(leaf).tobytes() == np.asarray(like).tobytes()
 
@@ -224,17 +208,11 @@ def _same_kind(saved: dict[str, Any], other: dict[str, Any]) -> bool:
     )
 
 
-def _same_code(saved: dict[str, Any], other: dict[str, Any]) -> bool:
-    if "code" in saved and "code" in other:
-        return bytecode.same(saved["code"], other["code"])
-    return saved.get("origin", saved["name"]) == other.get("origin", other["name"])
-
-
 def _title(node: dict[str, Any]) -> str:
     return f"a {node.get('name', node['type'])}"
 
 
-def _describe(value: Any) -> str:
+def outline(value: Any) -> str:
     """What must agree between a saved leaf and its counterpart in `like`."""
     if opened := parts.of(value):
         return _title(opened.node)
@@ -245,6 +223,6 @@ def _describe(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-def _mismatch(saved: str, other: str, where: str, mode: str) -> ValueError:
+def mismatch(saved: str, other: str, where: str, mode: str) -> ValueError:
     advice = f"; {_ADVICE}" if mode == "setting" else ""
     return ValueError(f"{where} is {saved} in the file, but {other} in like={advice}")

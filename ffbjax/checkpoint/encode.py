@@ -4,10 +4,13 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ffbjax import checks
 from ffbjax.checkpoint import parts
+
+DEEPEST = 200  # levels of nesting; `load` recurses, and Python allows it about half as many again
+LONGEST_DTYPE = 2**15  # characters that describe a structured array
 
 
 class Encoder:
@@ -17,6 +20,7 @@ class Encoder:
         self.arrays: dict[str, Any] = {}
         self._open: dict[int, dict[str, Any]] = {}  # the nodes being encoded, by their value's id
         self._mutable: dict[int, tuple[int, Any]] = {}  # each NNX object's number, by its id
+        self._leaves: dict[int, tuple[Any, Any]] = {}  # each array's node, by its id, so that it is held once
 
     def encode(self, value: Any, where: str = "tree", *, inside: bool = False) -> Any:
         """The node for `value`. Any object will do `inside` a function, an object or a static field."""
@@ -26,6 +30,8 @@ class Encoder:
             raise TypeError(f"cannot save {where}: {error}; save its arrays in a dict") from None
         if opened is None:
             return self._leaf(value, where)
+        if len(self._open) == DEEPEST:
+            raise TypeError(f"cannot save {where[:40]}..., which nests over {DEEPEST} deep; flatten it")
         node = dict(opened.node)
         if node["type"] == "object" and not (inside or _stands_alone(value, opened)):
             raise TypeError(
@@ -68,11 +74,15 @@ class Encoder:
             return value
         if isinstance(value, jax.ShapeDtypeStruct):
             raise TypeError(f"cannot save {where}, a shape with no values; use it as like= in load")
+        if id(value) not in self._leaves:
+            self._leaves[id(value)] = self._array(value, where), value
+        return self._leaves[id(value)][0]
 
+    def _array(self, value: Any, where: str) -> dict[str, Any]:
         node: dict[str, Any] = {"type": "numpy", "entry": str(len(self.arrays))}
         if isinstance(value, jax.Array):
             node["type"] = "jax"
-            if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            if checks.is_key(value):
                 node |= {"type": "key", "impl": str(jax.random.key_impl(value))}
                 value = jax.random.key_data(value)
             elif value.weak_type:
@@ -85,6 +95,11 @@ class Encoder:
         if array.dtype.isbuiltin == 2:  # not NumPy's own, as bfloat16 is not: npz would forget the dtype
             node["dtype"] = array.dtype.name
             array = array.view(f"u{array.itemsize}")
+        description = np.lib.format.dtype_to_descr(array.dtype)
+        if len(repr(description)) > LONGEST_DTYPE or np.lib.format.descr_to_dtype(description) != array.dtype:
+            raise TypeError(
+                f"cannot save {where}: NumPy's format cannot hold its dtype; save its fields apart"
+            )
         self.arrays[node["entry"]] = array
         return node
 

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import copyreg
 import dataclasses
+import dis
 import enum
 import functools
 import io
@@ -19,7 +20,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ffbjax.checkpoint import bytecode, registry
+from ffbjax import checks
+from ffbjax.checkpoint import registry
+from ffbjax.checkpoint.digests import digest
 
 SCALARS = (type(None), bool, int, float, complex, str)
 DICTS: dict[str, Any] = {
@@ -54,8 +57,8 @@ class Parts:
     sealed: bool = False
 
 
-def of(value: Any) -> Parts | None:
-    """The parts of a value, or None for a number, a string, an array or None."""
+def of(value: Any, *, named: bool | None = None) -> Parts | None:
+    """A value's parts, or None for a number, a string, an array or None. For `named`, see `_function`."""
     kind = type(value)
     if kind in SCALARS or isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return None
@@ -64,7 +67,7 @@ def of(value: Any) -> Parts | None:
     if kind in (list, tuple):
         return Parts({"type": kind.__name__}, dict(enumerate(value)))
     if kind not in DICTS.values():
-        return of_pytree(value) or _object(value)
+        return of_pytree(value) or _object(value, named)
     if not all(map(_is_key, value)):
         return _object(value)
     if kind is not collections.defaultdict:
@@ -125,7 +128,7 @@ def _is_key(value: Any) -> bool:
     )
 
 
-def _object(value: Any) -> Parts:
+def _object(value: Any, named: bool | None = None) -> Parts:
     """Anything that JAX takes for a leaf. No file holds code, so it is rebuilt from the template's."""
 
     def node(name: str = type(value).__name__) -> dict[str, Any]:
@@ -140,10 +143,11 @@ def _object(value: Any) -> Parts:
     serial_number = getattr(sys.modules.get("flax.ids"), "FlaxId", ())  # each Linen module gets a new one
     if isinstance(value, (*_RESOURCES, serial_number)):
         return Parts(node("resource"))
-    if callable(value) and (origin := _library_name(value)):
-        return Parts(node(value.__name__) | {"origin": origin})
+    module, name = _public_name(value) if callable(value) else ("", "")
+    if name and _is_library(module):
+        return Parts(node(value.__name__) | {"origin": f"{module.partition('.')[0]}.{name}"})
     if isinstance(value, types.FunctionType):
-        return _function(value)
+        return _function(value, bool(name) if named is None else named)
     if isinstance(value, types.MethodType):
         items, settings = {"__self__": value.__self__}, {"__func__": value.__func__}
         return Parts(node(), items, settings, lambda i, s: types.MethodType(s["__func__"], i["__self__"]))
@@ -196,17 +200,27 @@ class _Recipe:
         return self.make, self.arguments, self.state, self.members, self.pairs
 
 
-def _function(function: types.FunctionType) -> Parts:
-    """Its settings are what it reads from outside: its closure, its defaults and, in user code, globals."""
+def _function(function: types.FunctionType, named: bool) -> Parts:
+    """Its settings are what it reads from outside: its closure, its defaults and, in user code, globals.
+
+    If its module offers it by name, it is `named`, and like that module's data it belongs to the program.
+    Arrays among its globals are then not stored, but only recognised.
+    """
     code, module = function.__code__, function.__globals__.get("__name__", "")
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    node: dict[str, Any] = {"type": "object", "name": function.__name__}
-    node["origin"] = f"{module.partition('.')[0]}.{code.co_qualname}"
-    if code.co_name == "<lambda>" or not _is_library(module):
-        node["code"] = bytecode.digest(code)
+    node: dict[str, Any] = {"type": "object", "name": function.__name__, "origin": function.__name__}
+    outer = {}
+    if _is_library(module):
+        node["origin"] = f"{module.partition('.')[0]}.{code.co_qualname}"
+    else:
+        outer = {
+            name: function.__globals__[name] for name in sorted(_globals_read(code) & {*function.__globals__})
+        }
+    if named:
+        node["named"] = True
+        hashes = {name: digest(arrays) for name, item in outer.items() if (arrays := checks.arrays_in(item))}
+        outer = hashes | {name: item for name, item in outer.items() if isinstance(item, types.FunctionType)}
 
-    names = [] if _is_library(module) else bytecode.global_names(code)
-    outer = {name: function.__globals__[name] for name in names if name in function.__globals__}
     attributes = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
     attributes |= {f".{name}": item for name, item in vars(function).items() if not name.startswith("_")}
     settings = outer | attributes
@@ -237,11 +251,16 @@ def _is_library(module: str) -> bool:
     )
 
 
-def _library_name(function: Any) -> str | None:
-    """The package and name of a function, if a library offers this very one under that name."""
+def _public_name(function: Any) -> tuple[str, str]:
+    """A function's module, and its name if the module offers this very one under that name."""
     module = getattr(function, "__module__", None) or ""
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", "")
     found = functools.reduce(
         lambda owner, key: getattr(owner, key, None), name.split("."), sys.modules.get(module)
     )
-    return f"{module.partition('.')[0]}.{name}" if found is function and _is_library(module) else None
+    return module, name if found is function else ""
+
+
+def _globals_read(code: types.CodeType) -> set[str]:
+    inner = (_globals_read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}.union(*inner)

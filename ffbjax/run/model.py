@@ -11,7 +11,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from ffbjax import checks
-from ffbjax.run.program import is_array
+
+# What Flax Linen keeps beside "params", and does not train.
+COLLECTIONS = ("batch_stats", "cache", "intermediates", "perturbations")
 
 
 def _nnx() -> Any:
@@ -21,6 +23,18 @@ def _nnx() -> Any:
 
 def _is_nnx(node: Any) -> bool:
     return (nnx := _nnx()) is not None and isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _is_whole(node: Any) -> bool:
+    """Whether a node is not to be taken for a container of weights. Equinox's `State` holds statistics."""
+    return _is_nnx(node) or isinstance(node, getattr(sys.modules.get("equinox.nn"), "State", ()))
+
+
+def _are_statistics(paths: list[tuple[Any, ...]]) -> list[bool]:
+    """Whether each path leads into one of Linen's `COLLECTIONS`."""
+    names = [tuple(jax.tree_util.keystr((key,), simple=True) for key in path) for path in paths]
+    variables = {path[:i] for path in names for i, name in enumerate(path) if name == "params"}
+    return [any(x in COLLECTIONS and path[:i] in variables for i, x in enumerate(path)) for path in names]
 
 
 def map_numbers(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
@@ -60,20 +74,22 @@ class Model:
     carried_state: Any = None
 
     @classmethod
-    def split(cls, params: PyTree, kind: Any) -> Self:
-        """Weights are the leaves of a dtype of this `kind`, and in NNX objects only those of a `Param`."""
+    def split(cls, params: PyTree) -> Self:
+        """Weights are the float and complex leaves, less a model's statistics: in NNX, those of a `Param`."""
 
         def is_weight(leaf: Any) -> bool:
-            return is_array(leaf) and jnp.issubdtype(leaf.dtype, kind)
+            return checks.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
         def is_trained(path: Any, variable: Any) -> bool:
             return isinstance(variable, _nnx().Param) and all(map(is_weight, jax.tree.leaves(variable)))
 
-        leaves, structure = jax.tree.flatten(promote(params), is_leaf=_is_nnx)
+        pairs, structure = jax.tree.flatten_with_path(promote(params), is_leaf=_is_whole)
+        leaves, statistics = [leaf for _, leaf in pairs], _are_statistics([path for path, _ in pairs])
+        chosen = [is_weight(leaf) and not fixed for leaf, fixed in zip(leaves, statistics, strict=True)]
         objects = {place: leaf for place, leaf in enumerate(leaves) if _is_nnx(leaf)}
         trained: Any
         graph, trained, carried = _nnx().split(objects, is_trained, ...) if objects else (None, {}, None)
-        shaped = [leaf if is_weight(leaf) else trained.get(place) for place, leaf in enumerate(leaves)]
+        shaped = [leaf if chosen[place] else trained.get(place) for place, leaf in enumerate(leaves)]
         named, weights_structure = jax.tree.flatten_with_path(jax.tree.unflatten(structure, shaped))
         if not any(leaf.size for _, leaf in named):
             raise ValueError(
@@ -83,7 +99,7 @@ class Model:
         return cls(
             weights=[checks.array(f"params{jax.tree_util.keystr(path)}", leaf) for path, leaf in named],
             carried=[checks.array("the model's state", leaf) for leaf in jax.tree.leaves(carried)],
-            fixed=[None if is_weight(leaf) or _is_nnx(leaf) else leaf for leaf in leaves],
+            fixed=[None if chosen[place] or place in objects else leaf for place, leaf in enumerate(leaves)],
             paths=[path for path, _ in named],
             structure=structure,
             weights_structure=weights_structure,
@@ -112,11 +128,19 @@ class Model:
                 leaves[place] = node
         return self.structure.unflatten(leaves)
 
-    def carried_by(self, params: PyTree) -> list[Array]:
-        """The carried values of something that `join` made, as they are now."""
-        if not self.carried:
+    def carried_by(self, params: PyTree, before: list[Array]) -> list[Array]:
+        """The carried values, as they are now, of what `join` made from `before`.
+
+        A variable that has grown, as one does with each value that is sown, is carried as it was.
+        """
+        if not before:
             return []
         nnx, leaves = _nnx(), self.structure.flatten_up_to(params)
         now = dict(nnx.to_flat_state(nnx.state({place: leaves[place] for place in self.places})))
-        state = nnx.from_flat_state({path: now[path] for path, _ in nnx.to_flat_state(self.carried_state)})
-        return jax.tree.leaves(state)
+
+        def shapes(variable: Any) -> list[Any]:
+            return [jnp.shape(leaf) for leaf in jax.tree.leaves(variable)]
+
+        state = nnx.to_flat_state(jax.tree.unflatten(jax.tree.structure(self.carried_state), before))
+        kept = {path: now[path] if shapes(now.get(path)) == shapes(old) else old for path, old in state}
+        return jax.tree.leaves(nnx.from_flat_state(kept))

@@ -1,124 +1,167 @@
-"""The file behind `checkpoint=`, and the proof that it belongs to the run at hand."""
+"""The file behind `checkpoint=`. docs/saving.md lists its entries."""
 
-import functools
+import contextlib
 import math
 import os
 import time
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
-from ffbjax import checkpoint
-from ffbjax.run import processes
+from ffbjax import checkpoint, checks
+from ffbjax.checkpoint import legacy
+from ffbjax.checkpoint.archive import VERSION, Archive
+from ffbjax.checkpoint.lock import lock
+from ffbjax.run import devices, identity
 from ffbjax.run.history import History
-from ffbjax.run.task import Task
+from ffbjax.run.loop import Plan, Run
+from ffbjax.run.tracing import compiled
 
-_FIRST_ENTRIES = ("settings", "state", "history", "probe")  # all that version 0.1 wrote
-_ENTRIES = (*_FIRST_ENTRIES, "aux", "more", "program")
+_ENTRIES = ("settings", "functions", "environment", "probes", "history", "aux", "names", "monitor")
 
 
 class Checkpoint:
     """One run's file. Of several processes, only the leader touches it."""
 
-    def __init__(self, path: str | os.PathLike[str], task: Task, history: History) -> None:
-        self.path, self.task, self.history = path, task, history
-        self.leads = processes.leads(task.mesh)
-        self.saved_step, self.saved_at = -1, time.monotonic()
+    def __init__(
+        self, path: str | os.PathLike[str], of: identity.Identity, history: History, mesh: devices.Mesh
+    ) -> None:
+        self.path, self.identity, self.history, self.mesh = path, of, history, mesh
+        self.leads = devices.leads(mesh)
+        self.description = identity.describe(of) if self.leads else {}
+        self.saved_step, self.saved_at = 0, time.monotonic()
 
-    @functools.cached_property
-    def identity(self) -> dict[str, Any]:
-        return {"settings": self.task.settings(), "program": self.task.program.fingerprint()}
+    @contextlib.contextmanager
+    def resumed(self, plan: Plan, start: Run, steps: int) -> Iterator[Run]:
+        """The saved run, with its records put into the history, or else `start`. The file stays locked."""
+        run, whole = devices.local(start, self.mesh), True
+        with contextlib.ExitStack() as stack:
+            try:
+                if self.leads:
+                    stack.enter_context(lock(self.path))
+                if exists := self.leads and Path(self.path).exists():
+                    run, whole = self._load(plan, run, steps)
+            except ValueError as error:
+                raise ValueError(
+                    f"this run cannot resume from {self.path}: {error}; the file is untouched, "
+                    "so give checkpoint= another path or restore the run as it was"
+                ) from None
+            if self.leads and not exists:
+                self._write(start)  # a path that cannot be written fails now, not after hours
+            yield self._shared(plan, start, run, whole)
 
-    def resume(self) -> Any:
-        """The saved state, with its records put into the history; or else the start."""
-        state, mesh = self.task.start, self.task.mesh
-        if self.leads and Path(self.path).exists():
-            state = self._load()
-            self.saved_step = int(state.step)
-        self.save(state)  # a path that cannot be written fails now, not after hours
-        state = processes.agree(state, mesh)
-        done = int(state.step)
-        past = self.history.first(done)
-        if not self.leads:
-            past = jax.tree.map(lambda rows: np.zeros((done, *rows.shape[1:]), rows.dtype), past)
-        self.history.write(0, processes.agree(past, mesh) if done else past, done)
-        return state
+    def save(self, run: Run, *, older_than: float = -math.inf) -> None:
+        """Write the run, if it is new and good, and the file is older than these seconds."""
+        due = self.leads and time.monotonic() - self.saved_at >= older_than
+        try:
+            if due and int(run.step) != self.saved_step and not run.monitor.failed:
+                self._write(run)
+        except OSError as error:  # raising would lose the run, which is all the more precious now
+            self.saved_at = time.monotonic()
+            advice = f"it still holds step {self.saved_step}, so save the result elsewhere"
+            warnings.warn(f"could not save {self.path} ({error}); {advice}", RuntimeWarning, stacklevel=2)
 
-    def save(self, state: Any, *, older_than: float = -math.inf) -> None:
-        """Write the state, if it is new and the file is older than these seconds."""
-        done = int(state.step)
-        if not self.leads or done == self.saved_step or time.monotonic() - self.saved_at < older_than:
-            return
-        state, records = processes.local(state, self.task.mesh), self.history.first(done)
-        packed, more = self.task.pack(state)
+    def _write(self, run: Run) -> None:
+        state, done, monitor = devices.local(run, self.mesh)
+        records, fields = self.history.first(int(done)), _fields(state)
+        plain = {
+            name: jax.tree.leaves(x) for name, x in fields.items() if not (x is None or checks.is_array(x))
+        }
         content = {
-            "state": packed,
-            "more": more,
+            "state": state._replace(**plain, params=self.identity.params(state)),
+            "weights": jax.tree.leaves(state.params),
+            "names": {name: _names(value) for name, value in fields.items()},
+            "monitor": jax.tree.leaves(monitor.memory),
             "history": records.loss,
             "aux": jax.tree.leaves(records.aux),
+            "probes": [probe.values for probe in self.identity.probe(state, int(done))],
         }
-        probe = [probe.values for probe in self.task.probes(state)]
-        checkpoint.save(self.path, self.identity | content | {"probe": probe})
-        self.saved_step, self.saved_at = done, time.monotonic()
+        checkpoint.save(self.path, self.description | content)
+        self.saved_step, self.saved_at = int(done), time.monotonic()
 
-    def _load(self) -> Any:
-        content = self._read()
-        for name, value in self.identity["settings"].items():
-            if (saved := content["settings"].get(name)) != value:
-                self._refuse(f"it is of a run with {name}={saved}, not {value}")
-        if (done := len(content["history"])) > self.task.steps:
-            ran, asked = (steps // self.task.period for steps in (done, self.task.steps))
-            self._refuse(f"it has already run {ran} epochs or generations, and this call asks for {asked}")
-        wanted = [(x.shape, x.dtype) for x in jax.tree.leaves(self.task.record_type.aux)]
-        if [(x.shape[1:], x.dtype) for x in content["aux"]] != wanted:
-            self._refuse("it is of a run with another aux")
-        try:
-            state = self.task.unpack(content["state"], content["more"])
-        except ValueError as error:
-            self._refuse(str(error))
-        self._check_program(content, state)
-        records = jax.tree.unflatten(
-            jax.tree.structure(self.task.record_type), [content["history"], *content["aux"]]
-        )
-        self.history.write(0, records, done)
-        return state
-
-    def _read(self) -> dict[str, Any]:
-        packed, _ = self.task.pack(processes.local(self.task.start, self.task.mesh))
-        like = {"state": type(packed)(**dict.fromkeys(packed._fields, ...) | {"params": packed.params})}
-        try:
-            return checkpoint.load(self.path, like=dict.fromkeys(_ENTRIES, ...) | like)
-        except ValueError as error:
-            try:
-                first = checkpoint.load(
-                    self.path, like=dict.fromkeys(_FIRST_ENTRIES, ...) | like, strict=False
-                )
-            except ValueError:
-                self._refuse(str(error))
-        first |= {"settings": self.task.upgrade(first["settings"]), "probe": [np.array([first["probe"]])]}
-        return first | {"aux": [], "more": None, "program": {}}
-
-    def _check_program(self, content: dict[str, Any], state: Any) -> None:
-        """The same operations must hold the same numbers. Others, as after an upgrade, must act the same."""
-        saved, now = content["program"], self.identity["program"]
-        if saved.get("form") == now["form"] and saved != now:
-            self._refuse(
-                "it is of a run with another loss function or optimizer: a number in them has changed"
+    def _read(self, start: PyTree) -> dict[str, Any]:
+        """The file's entries, with `state` as a dict of its fields. None needs the user's classes."""
+        archive = Archive(self.path)
+        if archive.version < VERSION:
+            return legacy.run(
+                archive.read, archive.version, self.identity.settings, self.identity.model, start
             )
-        calls_python = any(
-            "callback" in equation.primitive.name for equation in self.task.program.equations()
-        )
-        if saved == now and not calls_python:
-            return
-        for probe, values in zip(self.task.probes(state), content["probe"], strict=True):
-            found, tolerance = probe.values[: len(values)], probe.tolerance[: len(values)]
-            if not np.isclose(found, values, rtol=0, atol=tolerance, equal_nan=True).all():
-                self._refuse(f"it is of a run with another {probe.name}")
+        saved = {name: archive.read(name) for name in _ENTRIES}
+        like = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(start.params)]
+        state = {name: archive.read("state", name) for name in saved["names"]}
+        return saved | {"state": state, "weights": archive.read("weights", like=like)}
 
-    def _refuse(self, reason: str) -> NoReturn:
-        raise ValueError(
-            f"this run cannot resume from {self.path}: {reason}; the file is untouched, "
-            "so give checkpoint= another path or restore the run as it was"
-        ) from None
+    def _load(self, plan: Plan, start: Run, steps: int) -> tuple[Run, bool]:
+        """The saved run, and whether all of its state is there. If not, it has at least the `params`."""
+        saved = self._read(start.state)
+        identity.check_settings(saved, self.description)
+        if (done := len(saved["history"])) > steps:
+            ran, asked = (count // plan.period for count in (done, steps))
+            raise ValueError(
+                f"it has already run {ran} epochs or generations, and this call asks for {asked}"
+            )
+        if [(x.shape[1:], x.dtype) for x in saved["aux"]] != _types(plan.record_type.aux):
+            raise ValueError("it is of a run with another aux")
+
+        fields, names = _fields(start.state), saved["names"]
+        found = {
+            name: _shaped(value, fields[name])
+            for name, value in saved["state"].items()
+            if name in fields and _types(value) == _types(fields[name])
+            if names.get(name) in (None, _names(fields[name]))
+        }
+        whole = 0 < len(found) == len(saved["state"])
+        if not (whole or self.identity.init):
+            raise ValueError("it is of a run with another optimizer or state")
+        state = start.state._replace(**found, params=_shaped(saved["weights"], start.state.params))
+        identity.check_functions(saved, self.description, self.identity, state, done)
+
+        monitor = start.monitor
+        if whole:
+            monitor = monitor._replace(memory=_shaped(saved["monitor"], monitor.memory))
+        self.history.write(0, done, _shaped([saved["history"], *saved["aux"]], plan.record_type))
+        self.saved_step = done
+        return Run(state, np.int32(done), monitor), whole  # type: ignore[arg-type]
+
+    def _shared(self, plan: Plan, start: Run, run: Run, whole: bool) -> Run:
+        """The leader's run and history, in every process and on the devices of `start`."""
+        run, whole = devices.agree((run, whole), self.mesh)
+        if not (done := int(run.step)):
+            return start
+        if self.mesh is not None:
+            blank = jax.tree.map(lambda x: np.zeros((done, *x.shape), x.dtype), plan.record_type)
+            self.history.write(
+                0, done, devices.agree(self.history.first(done) if self.leads else blank, self.mesh)
+            )
+        state, step, monitor = devices.placed_like(run, start)
+        if whole or self.identity.init is None:
+            return Run(state, step, _judged(plan.stopping, monitor, state, step))
+        state = self.identity.init(state.params, state.state, step)
+        return Run(state, step, plan.stopping.init(state, step))
+
+
+@compiled
+def _judged(stopping: Any, *args: Any) -> Any:
+    return stopping.judge(*args)
+
+
+def _fields(state: Any) -> dict[str, PyTree]:
+    return {name: value for name, value in state._asdict().items() if name != "params"}
+
+
+def _names(tree: PyTree) -> list[str]:
+    """A file holds only a field's leaves. Their paths tell which version of the code can use them."""
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def _types(tree: PyTree) -> list[Any]:
+    return [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+
+def _shaped(leaves: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(leaves))

@@ -1,11 +1,21 @@
 """Gradient-free training: a population of mutated children, scored under `vmap`. See docs/search.md."""
 
 from ffbjax.search.entry import minimize
-from ffbjax.search.evolution import Result
 from ffbjax.search.evosax import from_evosax
 from ffbjax.search.hill_climb import HillClimb
 from ffbjax.search.mirrored import Mirrored
-from ffbjax.search.state import FlatState, State
+from ffbjax.search.result import Result
+from ffbjax.search.state import FlatState, Info, State
 from ffbjax.search.strategy import Strategy
 
-__all__ = ["FlatState", "HillClimb", "Mirrored", "Result", "State", "Strategy", "from_evosax", "minimize"]
+__all__ = [
+    "FlatState",
+    "HillClimb",
+    "Info",
+    "Mirrored",
+    "Result",
+    "State",
+    "Strategy",
+    "from_evosax",
+    "minimize",
+]

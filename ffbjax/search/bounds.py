@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ffbjax import checkpoint, checks
+from ffbjax.checkpoint.digests import digest
 from ffbjax.run.model import Model
-from ffbjax.run.program import digest, is_array
-from ffbjax.search.layout import Layout
+from ffbjax.search.flat import Flattener
 
 
 @checkpoint.register("search.Bounds")
@@ -24,7 +24,7 @@ class Bounds(NamedTuple):
 
     def _identity(self) -> tuple[Any, ...]:
         leaves, structure = jax.tree.flatten(tuple(self))
-        return structure, *(digest(leaf) if is_array(leaf) else leaf for leaf in leaves)
+        return structure, *(digest(leaf) if checks.is_array(leaf) else leaf for leaf in leaves)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Bounds) and self._identity() == other._identity()
@@ -44,7 +44,7 @@ def checked(bounds: Any) -> tuple[float, float] | Bounds:
         raise TypeError(
             "bounds must be known when tracing: use NumPy, and do not pass them through jit or vmap"
         )
-    if all(isinstance(end, numbers.Real) or (is_array(end) and end.ndim == 0) for end in bounds):
+    if all(isinstance(end, numbers.Real) or (checks.is_array(end) and end.ndim == 0) for end in bounds):
         low, high = map(float, bounds)
         if not low < high:
             raise ValueError(f"bounds must have low < high, not {bounds!r}")
@@ -57,13 +57,12 @@ def checked(bounds: Any) -> tuple[float, float] | Bounds:
 
 
 def limits(
-    bounds: tuple[PyTree, PyTree] | None, model: Model, *, check_start: bool
+    bounds: tuple[PyTree, PyTree] | None, model: Model, flattener: Flattener, *, check_start: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Two vectors in the model's layout, or of one element if that serves for all. They may hold ±inf.
+    """Two vectors like the flattener's, or of one element if that serves for all. They may hold ±inf.
 
     With `check_start`, the model's weights must be finite and lie within them. Traced ones cannot be seen.
     """
-    layout = Layout.of(model.weights)
     given = [
         _for_each_leaf(end, model.paths, default)
         for end, default in zip(bounds or (None, None), (-np.inf, np.inf), strict=True)
@@ -88,10 +87,10 @@ def limits(
 
     def vector(ends: list[np.ndarray]) -> np.ndarray:
         if len(distinct := np.unique(np.concatenate([end.ravel() for end in ends]))) == 1:
-            return distinct.astype(layout.dtype)
-        pairs = zip(ends, layout.shapes, strict=True)
+            return distinct.astype(flattener.dtype)
+        pairs = zip(ends, flattener.shapes, strict=True)
         return np.concatenate(
-            [np.broadcast_to(end, shape).ravel() for end, shape in pairs], dtype=layout.dtype
+            [np.broadcast_to(end, shape).ravel() for end, shape in pairs], dtype=flattener.dtype
         )
 
     return vector(lows), vector(highs)

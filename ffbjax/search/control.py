@@ -6,8 +6,6 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ffbjax import checkpoint
-
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
 
@@ -38,7 +36,7 @@ class Evidence(NamedTuple):
     behind: Flag  # the centre is worse than the best so far
     failed: Flag  # its loss is not finite
     record: Flag  # a child beat the best so far
-    surveyed: Flag  # the run has drawn as many pairs as there are parameters
+    spanned: Flag  # the run has drawn as many pairs as there are parameters
     vote: Scalar  # 1 if the point ahead matches or beats the centre, less 1 if the running average beats it
     straightness: Scalar  # the squared length of the centre's recent path, over that of a random walk
 
@@ -65,7 +63,6 @@ class Decision(NamedTuple):
     restart: Flag  # the centre goes back to the best so far
 
 
-@checkpoint.register("search.Mirrored.Control")
 class Control(NamedTuple):
     """The sizes that all parameters share."""
 
@@ -117,7 +114,7 @@ class Control(NamedTuple):
         # Early on, every step looks too short, and a long one would scramble a net before it shows.
         by_success = SUCCESS_GAIN * (jnp.minimum(seen.by_slope, 0.5) - SUCCESS_RATE)
         by_success = jnp.minimum(jnp.maximum(by_success, jnp.minimum(by_path, 0) - pace), -self.level)
-        most = jnp.where(seen.small, FAST, jnp.where(seen.surveyed, SLOW, 0))
+        most = jnp.where(seen.small, FAST, jnp.where(seen.spanned, SLOW, 0))
         # A path that diverges is straight too, so past the starting size only progress earns growth.
         by_step = jnp.minimum(step, jnp.where((self.level > 0) & seen.behind & ~seen.record, 0, most))
         # A centre that wants no step at all is at an optimum of the smoothed loss, so the smoothing must go.

@@ -1,5 +1,7 @@
-"""`minimize` itself: its arguments, checked."""
+"""`minimize` itself: its arguments, checked and handed to the driver."""
 
+import functools
+import numbers
 import os
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from ffbjax import checks
-from ffbjax.run import driver
+from ffbjax.checks import INT32_MAX
+from ffbjax.run import devices, driver, tracing
+from ffbjax.run.history import Record
+from ffbjax.run.loop import Plan
 from ffbjax.run.loss import Loss
 from ffbjax.run.model import Model
-from ffbjax.search.evolution import Evolution, Result
+from ffbjax.run.stopping import Convergence, threshold
+from ffbjax.search import identity
+from ffbjax.search.generation import Search
 from ffbjax.search.mirrored import Mirrored
+from ffbjax.search.result import Result, report
 from ffbjax.search.strategy import Strategy
 
 GENERATIONS = 1000
@@ -29,6 +37,7 @@ def minimize(
     args: tuple[Any, ...] = (),
     strategy: Strategy | None = None,
     noisy: bool = False,
+    state: PyTree = None,
     has_aux: bool = False,
     target: ArrayLike | None = None,
     seconds: float | None = None,
@@ -47,9 +56,10 @@ def minimize(
     It runs under `jit` and `vmap`, unless given `seconds`, `checkpoint`, `callback` or `progress`.
 
     Args:
-        loss: A JAX function that returns a scalar. NaN and ±inf count as worse than any number.
+        loss: A JAX function that returns a scalar. NaN and ±inf count as worse than any number. With every
+            option on, it is `loss(params, state, key, *args)` and returns `(loss, new_state, aux)`.
         params: The start, any pytree. Its float leaves are searched and the rest are left alone. In a Flax
-            NNX model only each `nnx.Param` is searched.
+            NNX model only each `nnx.Param` is searched, and Linen's `batch_stats` are left alone.
         key: Decides the whole run.
         generations: The most to run. By default 1,000; but outside `jit` and `vmap`, a run with `seconds` or
             `patience` goes on until they stop it.
@@ -57,6 +67,8 @@ def minimize(
         strategy: `Mirrored()` by default.
         noisy: Call `loss(params, key, *args)`, with a new key each generation that its children share.
             The best so far is then scored afresh each generation.
+        state: A pytree of arrays that the loss takes and returns anew, such as running means of observations.
+            All of a generation's children see one state, and the next is the mean of theirs.
         has_aux: Whether the loss returns `(loss, aux)`. The best's `aux` is kept for each generation.
         target: Stop once the loss is this low.
         seconds: Stop once this call has searched for so long, not counting the first compilation.
@@ -89,14 +101,9 @@ def minimize(
         throw=throw,
         seconds=seconds,
     )
-    generations, patience, chunk = (
-        None if value is None else checks.integer(name, value, least, checks.INT32_MAX)
-        for name, value, least in (
-            ("generations", generations, 0),
-            ("patience", patience, 1),
-            ("chunk", chunk, 1),
-        )
-    )
+    generations = None if generations is None else checks.integer("generations", generations, 0, INT32_MAX)
+    patience = None if patience is None else checks.integer("patience", patience, 1, INT32_MAX)
+    chunk = None if chunk is None else checks.integer("chunk", chunk, 1, INT32_MAX)
     key = checks.key(key)
     strategy = Mirrored() if strategy is None else strategy
     if not isinstance(strategy, Strategy):
@@ -105,19 +112,63 @@ def minimize(
         raise TypeError("args must be a tuple; write args=(data,)")
     if not isinstance(mesh, jax.sharding.Mesh | None):
         raise TypeError("mesh must be a Mesh, such as jax.make_mesh((jax.device_count(),), ('children',))")
-    if target is not None and (np.shape(target) or not isinstance(target, jax.core.Tracer)):
-        target = np.float64(checks.real("target", target))
+    if target is not None:
+        checks.real("target", target)
 
-    wrapped = Loss(loss, Model.split(params, jnp.floating), noisy, has_aux)
-    task = Evolution(
-        wrapped, params, tuple(args), strategy, key, target=target, patience=patience, chunk=chunk, mesh=mesh
+    wrapped = Loss(loss, Model.split(params), state, noisy, has_aux)
+    # Numbers in `args` are data too, so new ones compile nothing.
+    args = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, numbers.Number) else x, tuple(args))
+    search, weights = Search.of(strategy, wrapped.model, check_start=True), wrapped.model.weights
+    score, carried = _trace(wrapped, args, mesh)
+    search = search._replace(score=score, noisy=bool(noisy), chunk=chunk, mesh=mesh)
+    pure = tracing.is_traced(search, weights, carried, key, target)
+    if not (pure or type(strategy).__module__.startswith("ffbjax.")):
+        search = search._replace(version=identity.version(search))
+
+    shared, key, weights, carried = devices.replicate((search, key, weights, carried), mesh)
+    start = shared.init(key, weights, carried, np.int32(0))
+    stopping = Convergence(
+        None if target is None else threshold(target, start.loss.dtype),
+        None if patience is None else np.int32(patience),
+        bool(noisy),
     )
-    pure = driver.is_traced(task.local, wrapped.model.weights, key)
-    open_ended = seconds is not None or patience is not None
-    task.plan(
-        GENERATIONS if generations is None and (pure or not open_ended) else generations, known=not open_ended
+    if generations is None and (pure or (seconds is None and patience is None)):
+        generations = GENERATIONS
+    cost = strategy.population + search.rescores
+    call = {"params": params, "args": args, "state": state, "strategy": strategy, "target": target}
+    return driver.run(
+        Plan(shared, stopping, jax.tree.map(tracing.type_of, Record(start.loss, start.aux))),
+        start,
+        generations,
+        options,
+        report=functools.partial(report, wrapped, cost),
+        identity=lambda: identity.of(
+            shared, start, key, wrapped.model, call, lambda args: _trace(wrapped, args, None)[0]
+        ),
+        labels=(cost, "evals", "cost"),
     )
-    if pure:
-        return driver.run_pure(task, options)
-    result = driver.run_in_stretches(task, options)
-    return result if open_ended else task.padded(result)
+
+
+def _trace(loss: Loss, args: tuple[Any, ...], mesh: devices.Mesh) -> tuple[tracing.Traced, list[Array]]:
+    """The loss as `Search.score`, and the leaves of the first state."""
+
+    def score(
+        loss: Loss, state: list[Array], weights: list[Array], key: PRNGKeyArray, args: Any, carried: Any
+    ) -> Any:
+        if loss.noisy:  # a model's own random streams follow the generation too
+            carried = [_reseeded(x, key) if checks.is_key(x) else x for x in carried]
+        value, (_, state, aux) = loss(weights, carried, state, key, args)
+        return state, Record(value, aux)
+
+    if any(map(checks.is_key, state := loss.state_leaves())):
+        raise TypeError(
+            "state is averaged over the children, and keys have no mean; pass noisy=True for a key"
+        )
+    weights = [*map(tracing.type_of, loss.model.weights)]
+    key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
+    return loss.trace(score, {"args": args, "carried": loss.model.carried}, state, weights, key, mesh=mesh)
+
+
+def _reseeded(stream: PRNGKeyArray, key: PRNGKeyArray) -> PRNGKeyArray:
+    word = jax.random.key_data(key)[0]
+    return jax.vmap(lambda stream: jax.random.fold_in(stream, word))(stream.ravel()).reshape(stream.shape)

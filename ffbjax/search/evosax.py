@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from ffbjax.search.rule import Children
+from ffbjax.search.generation import Children
 from ffbjax.search.state import FlatState, Indices, Losses
 from ffbjax.search.strategy import Strategy
 
@@ -59,6 +59,10 @@ class Evosax(Strategy):
     params: tuple[tuple[str, Any], ...]
     options: tuple[tuple[str, Any], ...]
 
+    @property
+    def candidates(self) -> slice:
+        return slice(0)  # under noise, the algorithm's mean is its answer
+
     def start(self, state: FlatState) -> FlatState:
         with _as_evosax_expects():
             algorithm, params = self._build(state)
@@ -101,7 +105,8 @@ class Evosax(Strategy):
                 f"{self.population}; choose another population, such as an even one"
             )
         memory = {"children": children.astype(state.centre.dtype), "state": jax.tree.leaves(inner)}
-        return state._replace(centre=inner.mean, memory=memory)
+        deviations = jnp.sqrt(jnp.mean((children - inner.mean) ** 2, 0))
+        return state._replace(centre=inner.mean, scale=deviations, memory=memory)
 
 
 @contextlib.contextmanager

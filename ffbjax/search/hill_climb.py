@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ffbjax import checkpoint, checks
-from ffbjax.search.rule import Children
+from ffbjax.search.generation import Children
 from ffbjax.search.state import FlatState, Indices, Losses
 from ffbjax.search.strategy import Strategy
 
@@ -46,12 +46,14 @@ class HillClimb(Strategy):
     mutations: int = 25
     precision: float = 25.0
 
+    traced = ("precision",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.integer("mutations", self.mutations)
-        if not 0 <= self.precision < math.inf:
-            raise ValueError(f"precision must be finite and not negative, not {self.precision!r}")
-        object.__setattr__(self, "precision", float(self.precision))
+        object.__setattr__(self, "precision", checks.real("precision", self.precision, 0))
+        if isinstance(self.precision, float) and self.precision == math.inf:
+            raise ValueError("precision must be finite")
 
     def start(self, state: FlatState) -> FlatState:
         return state._replace(memory=jnp.int32(0))  # generations in a row in which every child tied

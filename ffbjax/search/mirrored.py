@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +11,27 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ffbjax import checkpoint, checks
 from ffbjax.search import moves, shape
 from ffbjax.search.control import Control, Decision, Evidence, Flag, Scalar
-from ffbjax.search.layout import Vector
-from ffbjax.search.rule import Children
+from ffbjax.search.flat import Vector
+from ffbjax.search.generation import Children
 from ffbjax.search.state import FlatState, Indices, Losses
 from ffbjax.search.strategy import Strategy
 
 FIRST_SIGMA = 0.3  # in scales, where the search for the mutations' size begins
 MOMENTUM = 0.9
 PATH_DECAY = 0.95
-PROBES = (0, -1, 1, -0.5)  # along the trail: the centre, its average, the point ahead, and halfway back
+PROBES = (0, -1, 1, -0.5)  # along the drift: the centre, its average, the point ahead, and halfway back
 ALL_PROBES = 11  # the least population that can spare more than two children for them
 LINEAR = 0.7  # the spread of the pairs' sums over that of their differences, below which mirroring is a waste
 SURELY_LINEAR, MIRRORED_EVERY = 0.2, (32, 8)  # a success rate, and generations above it and below
 TRAVELS = 1.5, 3.0  # the magnitude of one entry of the path, if the whole path is straight and if not
 
 
-@checkpoint.register("search.Mirrored.Memory.2")
 class Memory(NamedTuple):
     """`FlatState.scale` holds σ, the root mean square of each parameter's mutations."""
 
     velocity: Vector  # a running mean of the downhill direction
     path: Vector  # a longer one, scaled to a mean square of 1 for a random walk
-    trail: Vector  # from the centre's running average to the centre
+    drift: Vector  # from the centre's running average to the centre
     age: Int[Array, ""]  # steps that the centre has taken
     ratio: Scalar  # the longest step, over σ
     largest: Scalar  # the largest σ at the start
@@ -42,6 +41,11 @@ class Memory(NamedTuple):
     columns: moves.Columns | None = None  # this generation's
     one_sided: Flag | None = None  # whether they leave the children unmirrored
     short: Vector | None = None  # this generation's short move
+
+
+# States hold a memory as plain arrays, under a name that must change whenever their meaning does.
+VERSION = "version 2"
+_STRUCTURE: Any = jax.tree.structure(Memory(*[0] * 7, Control(*[0] * 6), shape.Groups(0, 0), 0, 0, 0))  # type: ignore
 
 
 @checkpoint.register("search.Mirrored")
@@ -107,7 +111,7 @@ class Mirrored(Strategy):
         memory = Memory(
             velocity=zeros,
             path=zeros,
-            trail=zeros,
+            drift=zeros,
             age=jnp.int32(0),
             ratio=jnp.array(ratio if self.rate is None else self.rate / sigma, zeros.dtype),
             largest=scale.max(),
@@ -119,13 +123,14 @@ class Mirrored(Strategy):
         return self._ready(state._replace(scale=scale, memory=memory), key, jnp.bool(False))
 
     def draw(self, state: FlatState, indices: Indices) -> Float[Array, "chunk size"]:
-        memory, probe, dtype = state.memory, (indices - 2 * self.pairs)[:, None], state.centre.dtype
+        memory = _STRUCTURE.unflatten(state.memory[VERSION])
+        probe, dtype = (indices - 2 * self.pairs)[:, None], state.centre.dtype
         along = sum(jnp.where(probe == index, jnp.array(t, dtype), 0) for index, t in enumerate(PROBES))
         mutation = moves.of_children(memory.columns, indices, self.pairs, dtype) * memory.short[None]
-        return state.centre[None] + jnp.where(probe < 0, mutation, along * memory.trail[None])
+        return state.centre[None] + jnp.where(probe < 0, mutation, along * memory.drift[None])
 
     def adapt(self, state: FlatState, losses: Losses, children: Children) -> FlatState:
-        memory, dtype = state.memory, state.centre.dtype
+        memory, dtype = _STRUCTURE.unflatten(state.memory[VERSION]), state.centre.dtype
         plus, minus = losses[: 2 * self.pairs].reshape(-1, 2).T
         gaps, means = jnp.where(plus == minus, 0, minus - plus), plus / 2 + minus / 2  # two failures tie
         direction, curvature = moves.estimate(memory.columns, gaps, means, dtype)
@@ -156,14 +161,15 @@ class Mirrored(Strategy):
         return self._ready(state, state.key(), one_sided & ~due)
 
     def _ready(self, state: FlatState, key: PRNGKeyArray, one_sided: Flag) -> FlatState:
-        """The state with the moves of its next children."""
+        """The state with the moves of its next children, and its memory as plain arrays."""
         size, age, short = len(state.centre), state.memory.age, state.scale / moves.RMS
         one_sided &= 4 <= self.pairs < size / 2
         if size <= self.population:
             # Moves of fixed lengths would miss a ripple of that length, so sweep from 0.5 to 1.5 times σ.
             short *= ((age % 89 * 55 + 44) % 89).astype(short.dtype) / 88 + 0.5
         columns = moves.choose(key, size, self.pairs, one_sided)
-        return state._replace(memory=state.memory._replace(columns=columns, one_sided=one_sided, short=short))
+        memory = state.memory._replace(columns=columns, one_sided=one_sided, short=short)
+        return state._replace(memory={VERSION: jax.tree.leaves(memory)})
 
     def _evidence(self, state: FlatState, losses: Losses, path: Vector) -> Evidence:
         pairs, probes, dtype = losses[: 2 * self.pairs].reshape(-1, 2), losses[2 * self.pairs :], path.dtype
@@ -174,17 +180,17 @@ class Mirrored(Strategy):
             ahead = probes[2] <= here if len(probes) > 2 else here <= probes[1]
             vote = ahead.astype(dtype) - (probes[1] < here).astype(dtype)
         record = losses.min() < state.loss
-        telling = state.memory.repeatable & ~state.memory.one_sided & ~record
+        informative = state.memory.repeatable & ~state.memory.one_sided & ~record
         steps = state.memory.age.astype(dtype) + 1
         return Evidence(
             successes=jnp.mean((low <= here).astype(dtype) + (high <= here).astype(dtype)) / 2,
-            rough=jnp.mean((high < here) & telling, dtype=dtype),
+            rough=jnp.mean((high < here) & informative, dtype=dtype),
             straddled=jnp.mean(((low <= here) & (here <= high)) | (low == high), dtype=dtype) >= 0.9,
             flat=((low == here) & (high == here)).all(),
             behind=here > state.loss,
             failed=jnp.isinf(here),
             record=record,
-            surveyed=steps >= len(path) / self.pairs,
+            spanned=steps >= len(path) / self.pairs,
             vote=jnp.where(state.memory.age > 0, vote, 0),
             straightness=jnp.mean(path**2) / (1 - PATH_DECAY ** (2 * steps)),
         )
@@ -197,11 +203,11 @@ def _stepped(state: FlatState, direction: Vector, path: Vector, decision: Decisi
     velocity = MOMENTUM * memory.velocity + (1 - MOMENTUM) * direction
     step = decision.step * memory.ratio * state.scale * (MOMENTUM * velocity + (1 - MOMENTUM) * direction)
     centre = jnp.clip(jnp.clip(state.centre + step, -largest, largest), state.low, state.high)
-    trail = (memory.trail + (centre - state.centre)) * (1 - 1 / memory.control.window)
+    drift = (memory.drift + (centre - state.centre)) * (1 - 1 / memory.control.window)
     memory = memory._replace(
         velocity=jnp.where(moving & ~decision.restart, velocity, 0),
         path=jnp.where(moving, path, 0),
-        trail=jnp.where(decision.restart, 0, trail),
+        drift=jnp.where(decision.restart, 0, drift),
         age=memory.age + moving.astype(jnp.int32),
     )
     return state._replace(centre=jnp.where(decision.restart, state.best, centre), memory=memory)

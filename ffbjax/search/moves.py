@@ -14,10 +14,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt, UInt32
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt
 
 from ffbjax.hadamard import wht
-from ffbjax.search.layout import Vector
+from ffbjax.hashing import mix
+from ffbjax.search.flat import Vector
 from ffbjax.search.state import Indices
 
 LONG = 4  # a long move in short ones; a power of two, so that a child has the same bits wherever it is drawn
@@ -34,8 +35,8 @@ def choose(key: PRNGKeyArray, size: int, pairs: int, one_sided: Bool[Array, ""])
     """
     count, (first, second) = _columns(pairs), jax.random.key_data(key)
     index, stream = jnp.arange(size, dtype=jnp.uint32)[None], jnp.arange(1, 3, dtype=jnp.uint32)[:, None]
-    coins = _mix(_mix(index + first) ^ second)
-    run = _mix(_mix(index // count + first) ^ (second + stream))
+    coins = mix(mix(index + first) ^ second)
+    run = mix(mix(index // count + first) ^ (second + stream))
     shuffled = (index * (run >> 16 | 1) + run) % count
     odd = jnp.where(stream == 1, jnp.where(one_sided, coins & 1, 1), 0)
     columns = (coins >> stream & 1) * 2 * count + 2 * shuffled + odd
@@ -85,10 +86,3 @@ def _centred_ranks(values: Float[Array, "rows pairs"]) -> Array:
         return jnp.where(own == other, 0, jnp.where(own > other, 1.0, -1.0)).sum(2)
     lower = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))
     return lower(values) - lower(-values)
-
-
-def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """MurmurHash3's finaliser. Unlike `jax.random`, XLA fuses it with what uses it."""
-    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
-    return x ^ x >> 16

@@ -6,9 +6,8 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
-from ffbjax import checkpoint
 from ffbjax.search.control import Evidence, Flag
-from ffbjax.search.layout import Vector
+from ffbjax.search.flat import Vector
 
 GROUPS = 32
 OWN_GAIN, GROUP_GAIN = 0.08, 0.1
@@ -23,7 +22,6 @@ def first_sizes(start: Vector, scale: Vector) -> Vector:
     return jnp.where(mixed & (own > 0) & (own < scale / 16), 4 * own, jnp.maximum(scale, own))
 
 
-@checkpoint.register("search.Mirrored.Groups")
 class Groups(NamedTuple):
     """Parameters whose sizes start within a factor of two, such as those of one leaf."""
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -12,9 +13,9 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ffbjax import checks
 from ffbjax.run.model import Model, map_numbers
-from ffbjax.run.program import compiled, is_array
-from ffbjax.search import bounds, precision
-from ffbjax.search.rule import Children, Rule, dress, finite_or_inf
+from ffbjax.run.tracing import compiled
+from ffbjax.search import bounds, matching, precision
+from ffbjax.search.generation import Children, Search
 from ffbjax.search.state import FlatState, Indices, Losses, State
 
 
@@ -68,32 +69,35 @@ class Strategy(abc.ABC):
 
     @property
     def candidates(self) -> slice:
-        """The children that may become the best under a noisy loss, where most winners are only lucky."""
+        """The children that may become the best under a noisy loss, where most winners are only lucky.
+
+        If there are none, the best is the centre.
+        """
         return slice(None)
 
-    def init(self, key: PRNGKeyArray, params: PyTree, loss: ArrayLike, *, generations: int = 1000) -> State:
-        """Start at `params`, whose loss is `loss`, on a run planned to last `generations`."""
-        planned = np.int32(checks.integer("generations", generations, 0, checks.INT32_MAX))
+    def init(self, key: PRNGKeyArray, params: PyTree, loss: ArrayLike) -> State:
+        """Start at `params`, whose loss is `loss`."""
         if np.shape(loss) != ():
             raise ValueError(f"the loss must be a scalar, but has shape {np.shape(loss)}; sum or average it")
-        model, bits = Model.split(params, jnp.floating), None
-        if not isinstance(loss, jax.Array):
-            wide = _on_host("loss", loss)
-            loss, bits = precision.rounded(wide, jnp.result_type(float)), jnp.asarray(precision.to_bits(wide))
-        rule = Rule.of(self, model, check_start=True)
-        state = _init(rule, checks.key(key), model.weights, loss, planned)
-        return dress(state, model.join(rule.layout.leaves(state.best)), bits)
+        model = Model.split(params)
+        search, remainder = Search.of(self, model, check_start=True), 0.0
+        wide = not isinstance(loss, jax.Array) or loss.dtype.itemsize == 8
+        dtype = jnp.result_type(float) if wide else search.flattener.dtype
+        if not isinstance(loss, jax.core.Tracer):
+            loss, remainder = precision.split(precision.on_host("loss", loss), dtype)
+        state = _init(search, checks.key(key), model.weights, loss, dtype)
+        return state._replace(params=model.join(state.params), remainder=remainder)
 
     def ask(self, state: State) -> tuple[PyTree, State]:
         """This generation's children, stacked on a new first axis. They change only after a `tell`."""
 
         def repeat(leaf: Any) -> Any:
             xp = jnp if isinstance(leaf, jax.Array) else np
-            return xp.broadcast_to(leaf, (self.population, *leaf.shape)) if is_array(leaf) else leaf
+            return xp.broadcast_to(leaf, (self.population, *leaf.shape)) if checks.is_array(leaf) else leaf
 
-        model = Model.split(map_numbers(np.asarray, state.params), jnp.floating)
-        children = _ask(Rule.of(self, model), state._replace(params=None), model.weights)
-        stacked = dataclasses.replace(model, fixed=[*map(repeat, model.fixed)])
+        model = Model.split(map_numbers(np.asarray, state.params))
+        children = _ask(Search.of(self, model), state._replace(params=model.weights, remainder=None))
+        stacked = dataclasses.replace(model, fixed=jax.tree.map(repeat, model.fixed))
         return stacked.join(children, [*map(repeat, model.carried)]), state
 
     def tell(
@@ -104,59 +108,104 @@ class Strategy(abc.ABC):
         *,
         parent_loss: ArrayLike | None = None,
     ) -> State:
-        """Learn from the losses of the children that `ask` gave, in the same order.
+        """Learn from the losses of the children that `ask` gave. They may come in any order, if both do.
 
         When the data or the noise has changed, pass the loss of `state.params` on the children's data as
         `parent_loss`. Otherwise one lucky score could never be beaten.
+
+        Raises:
+            ValueError: These are other children. Under `jit` and `vmap`, the state turns to NaN instead.
         """
-        on_host = not any(
+        traced = any(
             isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((losses, parent_loss, state.loss))
         )
-        losses = _on_host("losses", losses) if on_host else checks.array("losses", losses, to_float=True)
+        losses = (
+            checks.array("losses", losses, to_float=True) if traced else precision.on_host("losses", losses)
+        )
         if losses.shape != (self.population,):
             raise ValueError(f"losses must have shape ({self.population},), one a child, not {losses.shape}")
         if np.shape(parent_loss) != ():  # type: ignore[arg-type]
             raise ValueError("parent_loss must be a scalar: the loss of state.params")
-        model, stacked = Model.split(state.params, jnp.floating), Model.split(children, jnp.floating).weights
-        if [leaf.shape for leaf in stacked] != (
-            shapes := [(self.population, *x.shape) for x in model.weights]
-        ):
+        model, stacked = Model.split(state.params), Model.split(children).weights
+        if [x.shape for x in stacked] != (shapes := [(self.population, *x.shape) for x in model.weights]):
             raise ValueError(f"children must be those that ask gave, with float leaves of shapes {shapes}")
 
-        parent, dtype = state.loss if parent_loss is None else parent_loss, state.loss.dtype
-        if on_host:
-            parent = precision.exact(parent, state.loss_bits) if parent_loss is None else parent
-            both = np.append(losses, _on_host("parent_loss", parent))
-            losses, (parent,) = np.split(precision.comparable(both, dtype), [-1])
-        rule = Rule.of(self, model)
-        new, best = _tell(rule, state._replace(params=None), model.weights, stacked, losses, parent)
-        if not on_host:
-            return dress(new, model.join(best))
-        new = new._replace(loss=jnp.asarray(precision.rounded(both.min(), dtype)))
-        return dress(new, model.join(best), jnp.asarray(precision.to_bits(both.min())))
-
-
-def _on_host(name: str, losses: Any) -> np.ndarray:
-    """In float64, with inf for those that failed."""
-    wide = checks.host_array(name, losses)
-    if wide.dtype.kind == "c":
-        raise TypeError(f"{name} must be real, not {wide.dtype}")
-    return np.where(np.isfinite(wide := wide.astype(np.float64)), wide, np.inf)
-
-
-_init = compiled(Rule.begin)
+        tell = functools.partial(
+            _tell, Search.of(self, model), state._replace(params=model.weights, remainder=None), stacked
+        )
+        if traced:
+            parent = (state.loss, state.remainder) if parent_loss is None else (parent_loss, 0.0)
+            new, found = tell(losses, *(checks.array("parent_loss", x) for x in parent))
+        else:
+            exact = precision.join(state.loss, state.remainder)
+            exact = exact if parent_loss is None else precision.on_host("parent_loss", parent_loss)
+            both, dtype = np.append(losses, exact), state.loss.dtype
+            stand_ins = precision.stand_ins_on_host(both, dtype)
+            new, found = tell(stand_ins[:-1], stand_ins[-1], None)
+            (loss, remainder), rounded = precision.split(both.min(), dtype), precision.rounded(losses, dtype)
+            new = new._replace(loss=loss, remainder=remainder, losses=jax.device_put(rounded))
+        if not (isinstance(found, jax.core.Tracer) or found):
+            raise ValueError(
+                "children must be those that ask gave for this state, unchanged; to round or repair them, do "
+                "that in the loss"
+            )
+        return new._replace(params=model.join(new.params))
 
 
 @compiled
-def _ask(rule: Rule, state: State, weights: list[Array]) -> list[Array]:
-    indices = jnp.arange(rule.strategy.population, dtype=jnp.int32)
-    return rule.layout.unravel(rule.children(rule.flatten(state, weights), indices))
+def _init(search: Search, key: PRNGKeyArray, weights: list[Array], loss: Array, dtype: Any) -> State:
+    """If the start has to be clipped by more than rounding, its loss is not known."""
+    best = search.clip(start := search.flattener.ravel(weights))
+    loss = precision.widened(loss.astype(dtype), dtype)
+    loss = jnp.where(jnp.allclose(best, start, rtol=2**-22, atol=0), loss, jnp.inf)
+    state = search.start(
+        State(best, loss, jnp.int32(0), jax.random.bits(key, (2,), jnp.uint32), best, best, None)
+    )
+    return state._replace(params=search.flattener.unravel(best))
+
+
+def _current(search: Search, state: State) -> tuple[State, bool]:
+    """The state with a vector for `params`, and whether its memory is of this version of the strategy.
+
+    If it is not, the search goes on afresh from its best.
+    """
+    state = state._replace(params=search.flattener.ravel(state.params))
+    fresh = search.start(state._replace(params=search.clip(state.params)))
+
+    def outline(state: State) -> Any:
+        leaves, structure = jax.tree.flatten((state.memory, state.centre))
+        return structure, [*map(jnp.shape, leaves)]
+
+    return (state, True) if outline(state) == outline(fresh) else (fresh, False)
+
+
+@compiled
+def _ask(search: Search, state: State) -> list[Array]:
+    indices = jnp.arange(search.strategy.population, dtype=jnp.int32)
+    return search.flattener.unravel(search.children(_current(search, state)[0], indices))
 
 
 @compiled
 def _tell(
-    rule: Rule, state: State, weights: list[Array], children: list[Array], losses: Losses, parent_loss: Array
-) -> tuple[FlatState, list[Array]]:
-    flat = rule.flatten(state, weights)._replace(loss=finite_or_inf(parent_loss, state.loss.dtype))
-    new = rule.step(flat, losses, rule.layout.ravel(children).__getitem__)
-    return new, rule.layout.unravel(new.best)
+    search: Search, state: State, children: list[Array], losses: Array, parent: Array, remainder: Any
+) -> tuple[State, Array]:
+    """The next state, and whether the children are those that were drawn."""
+    flattener, dtype, (state, drawn_here) = search.flattener, state.loss.dtype, _current(search, state)
+    given, order = flattener.ravel(children), jnp.arange(len(losses), dtype=jnp.int32)
+    found = jnp.bool(True)
+    if drawn_here:
+        drawn = flattener.rounded(search.children(state, order))
+        order, found = matching.match(given, drawn, state.centre, flattener.dtypes)
+
+    losses = precision.widened(losses, dtype)
+    if integers := jnp.issubdtype(losses.dtype, jnp.integer):
+        parent = precision.join_integer(parent, remainder, losses.dtype)
+    else:
+        losses, parent = losses.astype(dtype), precision.widened(parent.astype(dtype), dtype)
+    new = search.update(state._replace(loss=parent), losses[order], lambda indices: given[order[indices]])
+    loss, remainder = (
+        precision.split_integer(new.loss, dtype) if integers else (new.loss, jnp.zeros((), dtype))
+    )
+    best, loss, centre = (jnp.where(found, x, jnp.nan) for x in (new.params, loss, new.centre))
+    new = new._replace(loss=loss, remainder=remainder, centre=centre, losses=losses.astype(dtype))
+    return new._replace(params=flattener.unravel(best)), found

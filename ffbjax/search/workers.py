@@ -10,8 +10,9 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray, Shaped
 
 from ffbjax import checks
-from ffbjax.run.program import Traced, plain
-from ffbjax.search.layout import Layout
+from ffbjax.run.devices import Mesh, everywhere
+from ffbjax.run.tracing import Traced, type_of
+from ffbjax.search.flat import Flattener
 from ffbjax.search.state import Indices
 
 HOST_MEMORY = 256 * 2**20  # bytes for one chunk of children, on a device that does not report its memory
@@ -20,50 +21,81 @@ CACHED = 8 * 2**20  # bytes of children that a CPU draws at once, so that they a
 FEWEST_CACHED = 8  # children, however large: the kernels share them among threads
 PROBES = (4, 8)  # the numbers of children whose memory is measured
 
-Mesh = jax.sharding.Mesh | None
+Scores = tuple[list[Array], Shaped[Array, " chunk"]]  # the leaves of children's new states, and their losses
 
 
-def everywhere(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    """The function, run by every device of the mesh on the same arguments."""
-    if mesh is None:
-        return function
-    # Unchecked, or a loss with a scan inside would have to declare which of its values vary by device.
-    return jax.shard_map(function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-
-
-def each(score: Traced, children: list[Array], key: PRNGKeyArray) -> Shaped[Array, " chunk"]:
-    """The loss of every child, all with the same key."""
-    return jax.vmap(lambda child: score(child, key).loss)(children)
+def each(score: Traced, state: list[Array], children: list[Array], key: PRNGKeyArray) -> Scores:
+    """Score every child, all with the same state and key."""
+    states, records = jax.vmap(score.__call__, (None, 0, None))(state, children, key)
+    return states, records.loss
 
 
 def share(
-    function: Callable[[Indices], Shaped[Array, " chunk"]], count: int, chunk: int, mesh: Mesh
-) -> Array:
-    """`function(arange(count))`, in equal chunks of at most `chunk`. On a mesh it needs `everywhere`."""
+    score: Callable[[Indices], Scores], state: list[Array], count: int, chunk: int, mesh: Mesh
+) -> tuple[list[Array], Array]:
+    """The mean new state and the losses of `score(arange(count))`, in equal chunks of at most `chunk`.
+
+    On a mesh it needs `everywhere`. What is averaged is the change of state, so what no child changes stays
+    exact. Children that failed are left out.
+    """
     mine = -(-count // (1 if mesh is None else mesh.size))
     chunks = -(-mine // chunk)
     indices = jnp.arange(chunks * -(-mine // chunks), dtype=jnp.int32).reshape(chunks, -1)
     if mesh is not None:
         indices += indices.size * lax.axis_index(mesh.axis_names)
-    indices = jnp.minimum(indices, count - 1)
-    values = function(indices[0]) if chunks == 1 else lax.map(function, indices)
-    return (values if mesh is None else lax.all_gather(values, mesh.axis_names)).ravel()[:count]
+    origins = [jnp.where(jnp.isfinite(x), x, jnp.zeros_like(x)) for x in state]
+
+    def add(totals: Any, indices: Indices) -> tuple[Any, Array]:
+        states, losses = score(jnp.minimum(indices, count - 1))
+        if not state:
+            return totals, losses
+        changes, good = [*map(_change, states, origins)], (indices < count) & jnp.isfinite(losses)
+        for change in changes:
+            good &= ~jnp.isnan(change).reshape(len(good), -1).any(1)
+        sums = [jnp.where(jnp.expand_dims(good, range(1, x.ndim)), x, 0).sum(0) for x in changes]
+        return jax.tree.map(jnp.add, totals, (good.sum(dtype=jnp.int32), sums)), losses
+
+    totals = jnp.int32(0), [jnp.zeros_like(_change(x[None], x)[0]) for x in origins]
+    totals, losses = add(totals, indices[0]) if chunks == 1 else lax.scan(add, totals, indices)
+    if mesh is not None:
+        losses = lax.all_gather(losses, mesh.axis_names)
+        totals = lax.psum(totals, mesh.axis_names) if state else totals
+    good, sums = totals
+    means = (
+        _changed(origin, total / good.astype(total.dtype))
+        for origin, total in zip(origins, sums, strict=True)
+    )
+    return [jnp.where(good > 0, *pair) for pair in zip(means, state, strict=True)], losses.ravel()[:count]
 
 
-def chunk(score: Traced, layout: Layout, count: int, mesh: Mesh) -> int:
+def _change(new: Array, old: Array) -> Array:
+    """Of each child's leaf, in at least float32. Integers are subtracted as such, which is exact."""
+    if jnp.issubdtype(old.dtype, jnp.integer) and old.dtype.itemsize >= 4:
+        return (new - old[None]).astype(f"int{8 * old.dtype.itemsize}").astype(float)
+    dtype = old.dtype if old.dtype.itemsize >= 4 else jnp.float32
+    return new.astype(dtype) - old[None].astype(dtype)
+
+
+def _changed(old: Array, change: Array) -> Array:
+    if jnp.issubdtype(old.dtype, jnp.inexact):
+        return (old.astype(change.dtype) + change).astype(old.dtype)
+    return (old.astype(int) + jnp.round(change).astype(int)).astype(old.dtype)
+
+
+def chunk(score: Traced, flattener: Flattener, count: int, mesh: Mesh) -> int:
     """How many of `count` children one device can score at once.
 
     The compiler's plan is asked for a few children only: a GPU's autotuner allocates what it compiles.
     """
     count = -(-count // (1 if mesh is None else mesh.size))
-    child, memory = sum(layout.sizes) * layout.dtype.itemsize, checks.device_memory()
+    child, memory = sum(flattener.sizes) * flattener.dtype.itemsize, checks.device_memory()
     budget = memory // SHARE_OF_MEMORY if memory else HOST_MEMORY
     count = count if memory else min(count, max(CACHED // child, FEWEST_CACHED))
     drawn = 2 * child  # as a vector, and again as leaves
-    naive = sum(map(_bytes_made, score.equations()))  # what a child would take, were no memory ever reused
+    naive = sum(map(_bytes_made, score.code.equations()))  # what a child would take, were no memory reused
     if count == 1 or count * (drawn + 4 * naive) <= budget:
         return count
-    few, more = (_scratch(score, layout, children, mesh) for children in PROBES)
+    few, more = (_scratch(score, flattener, children, mesh) for children in PROBES)
     slope = (more - few) / (PROBES[1] - PROBES[0])
     return max(1, min(count, int(budget / (drawn + (slope if slope > 0 else more / PROBES[1])))))
 
@@ -79,14 +111,15 @@ def _bytes_made(equation: Any) -> int:
     )
 
 
-def _scratch(score: Traced, layout: Layout, count: int, mesh: Mesh) -> int:
+def _scratch(score: Traced, flattener: Flattener, count: int, mesh: Mesh) -> int:
     children = [
         jax.ShapeDtypeStruct((count, *shape), dtype)
-        for shape, dtype in zip(layout.shapes, layout.dtypes, strict=True)
+        for shape, dtype in zip(flattener.shapes, flattener.dtypes, strict=True)
     ]
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-    program = jax.jit(everywhere(lambda *args: each(*args), mesh)).lower(
-        jax.tree.map(plain, score), children, plain(key)
+    scoring = everywhere(lambda constants, *args: each(Traced(constants, score.code), *args), mesh)
+    program = jax.jit(scoring).lower(
+        [*map(type_of, score.constants)], score.code.result_type[0], children, type_of(key)
     )
     quickly: Any = {"xla_backend_optimization_level": 0}
     plan: Any = program.compile(quickly).memory_analysis()

@@ -1,5 +1,6 @@
 """What `fit` must know of optax's optimisers."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,67 @@ _OFFERS = [("value", "grad", "value_fn"), (), ("value",), ("grad_fn",), ("obj_fn
 _OFFERS.append(("value", "grad", "value_fn", "grad_fn", "obj_fn"))
 
 
-def start(optimizer: Any, weights: PyTree, given: PyTree) -> optax.OptState:
-    """The optimiser's first state: a fresh one, or one with the leaves of `given`."""
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """One of optax's, on flat lists of leaves."""
+
+    transformation: Any
+    weights_structure: Any
+    state_structure: Any
+    skips_bad_steps: bool  # it passes over gradients that are not finite
+
+    def update(
+        self,
+        leaves: list[Array],
+        weights: list[Array],
+        value: Array,
+        grad: list[Array],
+        loss: Callable[..., Array],
+    ) -> tuple[list[Array], list[Array]]:
+        """The next weights and leaves of the state, given the `value` and JAX's `grad` of `loss`."""
+
+        def of_tree(weights: PyTree) -> Array:
+            return loss(jax.tree.leaves(weights))
+
+        def uphill(grad: PyTree) -> PyTree:
+            # For complex weights, JAX gives the conjugate of the way up.
+            grad = jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grad)
+            return grad.fast if isinstance(grad, optax.LookaheadParams) else grad
+
+        state, params = self.state_structure.unflatten(leaves), self.weights_structure.unflatten(weights)
+        slope = uphill(self.weights_structure.unflatten(grad))
+        extras = {"value": value, "grad": slope, "value_fn": of_tree, "obj_fn": of_tree}
+        extras["grad_fn"] = lambda weights, _: uphill(jax.grad(of_tree)(weights))
+        errors = []
+        with jax.numpy_dtype_promotion("standard"):
+            for offer in _OFFERS:
+                try:
+                    updates, new = self.transformation.update(
+                        slope, state, params, **{x: extras[x] for x in offer}
+                    )
+                    return jax.tree.leaves(optax.apply_updates(params, updates)), jax.tree.leaves(new)
+                except (TypeError, ValueError) as error:
+                    errors.append(error)
+        nodes = _find(state, tuple)
+        names = ", ".join(dict.fromkeys(type(node).__name__ for node in nodes if type(node) is not tuple))
+        raise TypeError(
+            f"fit cannot run the optimizer whose state is {names or type(state).__name__}: {errors[1]}. "
+            f"It can give an optimizer {', '.join(extras)}, and no more"
+        ) from errors[1]
+
+    def unperturbed(self, leaves: list[Array], weights: list[Array]) -> list[Array]:
+        """The weights to hand back. Between two true steps, SAM leaves them pushed uphill."""
+        for sam in _find(self.state_structure.unflatten(leaves), optax.contrib.SAMState):
+            if len(true := jax.tree.leaves(sam.cache)) == len(weights):
+                pairs = zip(weights, true, strict=True)
+                return [
+                    jnp.where(sam.steps_since_sync == 0, x, cached.astype(x.dtype)) for x, cached in pairs
+                ]
+        return weights
+
+
+def start(optimizer: Any, weights: PyTree, given: PyTree) -> tuple[Optimizer, list[Array]]:
+    """The optimiser, and the leaves of its first state: a fresh one, or those of `given`."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an instance such as optax.adam(1e-2), not {optimizer!r}")
     with jax.numpy_dtype_promotion("standard"):  # optax relies on it
@@ -34,59 +94,10 @@ def start(optimizer: Any, weights: PyTree, given: PyTree) -> optax.OptState:
         raise ValueError(
             f"opt_state is for another optimizer or other params: its shapes are {found}, not {needed}"
         )
-    return jax.tree.unflatten(
-        jax.tree.structure(fresh), [checks.array("opt_state", x) for x in jax.tree.leaves(given)]
-    )
-
-
-def update(
-    optimizer: Any,
-    state: optax.OptState,
-    weights: PyTree,
-    value: Array,
-    grad: PyTree,
-    loss: Callable[..., Array],
-) -> tuple[PyTree, optax.OptState]:
-    """The next weights and state, given the `value` and JAX's `grad` of `loss` at `weights`."""
-
-    def uphill(grad: PyTree) -> PyTree:
-        grad = jax.tree.map(jnp.conj, grad)  # for complex weights, JAX gives the conjugate of the way up
-        return grad.fast if isinstance(grad, optax.LookaheadParams) else grad
-
-    grad = uphill(grad)
-    extras = {"value": value, "grad": grad, "value_fn": loss, "obj_fn": loss}
-    extras["grad_fn"] = lambda weights, _: uphill(jax.grad(loss)(weights))
-    errors = []
-    with jax.numpy_dtype_promotion("standard"):
-        for offer in _OFFERS:
-            try:
-                updates, state = optimizer.update(
-                    grad, state, weights, **{name: extras[name] for name in offer}
-                )
-                return optax.apply_updates(weights, updates), state
-            except (TypeError, ValueError) as error:
-                errors.append(error)
-    nodes = _find(state, tuple)
-    names = ", ".join(dict.fromkeys(type(node).__name__ for node in nodes if type(node) is not tuple))
-    raise TypeError(
-        f"fit cannot run the optimizer whose state is {names or type(state).__name__}: {errors[1]}. "
-        f"It can give an optimizer {', '.join(extras)}, and no more"
-    ) from errors[1]
-
-
-def skips_bad_steps(state: optax.OptState) -> bool:
-    """Whether the optimiser is one that passes over gradients that are not finite."""
-    accumulating = _find(state, optax.MultiStepsState)
-    guards = _find(state, (optax.ApplyIfFiniteState, optax.ZeroNansState))
-    return bool(guards) or any(jax.tree.leaves(node.skip_state) for node in accumulating)
-
-
-def settled(weights: list[Array], state: optax.OptState) -> list[Array]:
-    """The weights to hand back. Between two true steps, SAM leaves them pushed uphill."""
-    for sam in _find(state, optax.contrib.SAMState):
-        if len(true := jax.tree.leaves(sam.cache)) == len(weights):
-            return [jnp.where(sam.steps_since_sync == 0, *pair) for pair in zip(weights, true, strict=True)]
-    return weights
+    guards = _find(fresh, (optax.ApplyIfFiniteState, optax.ZeroNansState))
+    skips = bool(guards) or any(jax.tree.leaves(x.skip_state) for x in _find(fresh, optax.MultiStepsState))
+    ready = Optimizer(optimizer, jax.tree.structure(weights), jax.tree.structure(fresh), skips)
+    return ready, [checks.array("opt_state", leaf) for leaf in jax.tree.leaves(given)]
 
 
 def _find(state: PyTree, kind: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax.sharding import NamedSharding
 
-from ffbjax import checkpoint, local
+from ffbjax import Status, checkpoint, local
 from ffbjax.boltzmann import Machine, Stack
 from tests.local import oracles
 from tests.local.cases import quiet_fields
@@ -116,10 +116,18 @@ def test_long_and_persistent_chains_give_the_gradient_of_the_likelihood():
 @pytest.mark.parametrize("persistent", [False, True])
 def test_fit_raises_the_exact_likelihood(persistent):
     start = TINY.init(KEY, data=DATA)
-    params = TINY.fit(KEY, start, DATA, optimizer=optax.adam(0.03), epochs=300, persistent=persistent)
-    before, after = (joint(p).sum(1)[[0, -1]].sum() for p in (start, params))
+    options = {"optimizer": optax.adam(0.03), "epochs": 300, "persistent": persistent}
+    fitted = [TINY.fit(key, start, DATA, **options) for key in jax.random.split(KEY, 9)]
+    before, *after = (joint(p).sum(1)[[0, -1]].sum() for p in (start, *fitted))
     assert before < 0.05
-    assert after > 0.8
+    assert np.median(after) > 0.8  # with persistent chains, one run in six ends lower
+
+
+def test_a_stack_that_may_not_throw_ends_with_the_machine_that_failed():
+    stack = Stack([TINY, TINY.above(2, field=1, step=1)])
+    for rate, statuses in [(0.1, [Status.FINISHED] * 2), (np.nan, [Status.NOT_FINITE])]:
+        results = stack.fit(KEY, DATA, optimizer=optax.sgd(rate), epochs=1, throw=False)
+        assert [result.status for result in results] == statuses
 
 
 def test_init_matches_the_means_of_the_data():

@@ -174,14 +174,14 @@ def gelu(x):
 FUNCTIONS = [
     *(jax.nn.relu, jax.nn.tanh, jax.nn.gelu, gelu, np.tanh, abs, jnp.add, float, Scale),
     *(jax.vmap(jax.nn.relu), jax.vmap(jax.nn.tanh), jax.jit(jax.nn.gelu), jax.checkpoint(jax.nn.gelu)),
-    *(lambda x: x + 1, lambda x: x - 1, lambda x: 1 - x, lambda x: x + 2),
-    *(lambda x: jnp.sin(x), lambda x: jnp.cos(x), lambda x, y: x, lambda x, y: y),
+    *(closure(1.0), closure(2.0), closure(jnp.sin), closure(jnp.cos), closure, of_net),
+    *(lambda x, y=1: x + y, lambda x, y=2: x + y),
     *(functools.partial(jax.nn.gelu, approximate=False), eqx.filter_jit(jax.nn.relu), eqx.filter_jit(gelu)),
 ]
 
 
 @pytest.mark.parametrize("wrap", [eqx.nn.Lambda, Activated])
-def test_no_function_stands_for_another(path, wrap):
+def test_no_function_stands_for_one_of_another_name_or_with_other_values(path, wrap):
     for function in FUNCTIONS:
         ffbjax.save(path, wrap(function))
         for other in FUNCTIONS:
@@ -192,13 +192,32 @@ def test_no_function_stands_for_another(path, wrap):
                     ffbjax.load(path, like=wrap(other))
 
 
-def test_a_function_may_be_renamed_moved_and_laid_out_anew(reload):
-    def old(x):
-        return jnp.tanh(x) if x else 0.5
+def test_a_function_may_be_moved_and_rewritten_but_keeps_its_name(reload):
+    def double(x):
+        return 2 * x
 
-    scope = {"jnp": jnp}
-    exec("def new(y):\n  'A docstring.'\n  return (jnp\n.tanh(y)\n  if y\n else 0.5)", scope)
-    assert reload(old, scope["new"]) is scope["new"]
+    scope = {}
+    exec("def double(y): return y * 2\ndef twice(x): return 2 * x", scope)
+    assert reload(double, scope["double"]) is scope["double"]
+    with pytest.raises(ValueError, match="double in the file, but twice"):
+        reload(double, scope["twice"])
+    assert reload(double, scope["twice"], strict=False) is scope["twice"]
+
+
+TABLE = np.arange(2**20, dtype="float32")
+
+
+def looked_up(index):
+    return TABLE[index]
+
+
+def test_the_globals_of_a_modules_function_are_recognised_but_not_stored(path, monkeypatch):
+    ffbjax.save(path, Activated(looked_up))
+    assert path.stat().st_size < 2000
+    assert ffbjax.load(path, like=Activated(looked_up))(5) == 5
+    monkeypatch.setitem(globals(), "TABLE", -TABLE)
+    with pytest.raises(ValueError, match=r"TABLE is '<hash \w+>' in the file"):
+        ffbjax.load(path, like=Activated(looked_up))
 
 
 @pytest.mark.parametrize(
@@ -269,8 +288,6 @@ def test_format_2_opens_on_any_python():
     assert (loaded["ordered"], loaded["counts"], number) == ({"b": 1, "a": 2}, {"a": 1}, 1 + 2j)
     assert loaded["partial"](X).tolist() == [2, -4] and weak.weak_type
 
-    like[0]["model"] = eqx.tree_at(
-        lambda m: m.final_activation, like[0]["model"], lambda x: jnp.tanh(x) * 0.5
-    )
-    with pytest.raises(ValueError, match="with other code"):
+    like[0]["model"] = eqx.tree_at(lambda m: m.final_activation, like[0]["model"], gelu)
+    with pytest.raises(ValueError, match="<lambda> in the file, but gelu"):
         ffbjax.load(kept, like=like)

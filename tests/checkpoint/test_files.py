@@ -1,10 +1,13 @@
 import collections
 import dataclasses
+import functools
 import json
 import pickle
 import signal
 import subprocess
 import sys
+import tracemalloc
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -263,6 +266,56 @@ def test_no_flipped_bit_changes_what_is_loaded(path):
     assert caught > len(whole)
 
 
+def claim_4_tb(archive):
+    with archive.open("9.npy", "w") as entry:
+        np.lib.format.write_array_header_1_0(
+            entry, {"descr": "<f4", "fortran_order": False, "shape": (2**40,)}
+        )
+
+
+def inflate(archive):
+    archive.writestr("9.npy", bytes(2**24), zipfile.ZIP_DEFLATED)
+
+
+@pytest.mark.parametrize("spoil", [claim_4_tb, inflate])
+def test_a_file_never_takes_more_memory_than_its_size(path, spoil):
+    ffbjax.save(path, np.arange(3))
+    with zipfile.ZipFile(path, "a") as archive:
+        spoil(archive)
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="it is damaged"):
+        ffbjax.load(path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**20
+
+
+@pytest.mark.parametrize("depth", [2000, 100_000])
+def test_a_file_that_nests_too_deep_is_refused(path, depth):
+    ffbjax.save(path, 7)
+    edit_header(path, b"7", b'{"type": "list", "items": [' * depth + b"7" + b"]}" * depth)
+    with pytest.raises(ValueError, match="nests too deep"):
+        ffbjax.load(path)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {"a": x}, Pair])
+def test_a_deep_tree_comes_back_or_is_refused_by_save(path, wrap):
+    def nested(depth):
+        return functools.reduce(lambda tree, _: wrap(tree), range(depth), 7)
+
+    ffbjax.save(path, nested(200))
+    assert ffbjax.load(path) == ffbjax.load(path, like=nested(200)) == nested(200)
+    with pytest.raises(TypeError, match="nests over 200 deep"):
+        ffbjax.save(path, nested(330))
+
+
+def test_a_structured_array_comes_back_or_is_refused_by_save(path):
+    ffbjax.save(path, plain := np.ones(2, [("a", "f2", (2,)), ("b", [("c", "i1")])]))
+    assert_identical(ffbjax.load(path), plain)
+    with pytest.raises(TypeError, match="cannot hold its dtype"):
+        ffbjax.save(path, np.ones(2, [("a", jnp.bfloat16), ("b", "i1")]))
+
+
 @pytest.mark.parametrize("write", [np.save, np.savez, lambda file, _: file.write(b"some text")])
 def test_foreign_files_are_refused(path, write):
     with path.open("wb") as file:
@@ -272,7 +325,7 @@ def test_foreign_files_are_refused(path, write):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [(b'"version": 2', b'"version": 3'), (b"test.Pair", b"Later"), (b"right", b"later")]
+    ("old", "new"), [(b'"version": 3', b'"version": 4'), (b"test.Pair", b"Later"), (b"right", b"later")]
 )
 def test_files_of_later_releases_ask_for_an_upgrade(path, old, new):
     ffbjax.save(path, Pair(1, 2))
@@ -343,7 +396,7 @@ assert wht(jax.numpy.array([1.0, 2, 3, 4])).tolist() == [5, -1, -2, 0]
 def test_header_is_strict_json(path):
     ffbjax.save(path, [float("-inf")])
     header = json.loads(np.load(path)["ffbjax"].item())
-    assert header == {"version": 2, "tree": {"type": "list", "items": [{"type": "float", "value": "-inf"}]}}
+    assert header == {"version": 3, "tree": {"type": "list", "items": [{"type": "float", "value": "-inf"}]}}
 
 
 def test_register_refuses_taken_names_and_plain_classes():

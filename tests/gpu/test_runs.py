@@ -6,6 +6,7 @@ import optax
 import pytest
 
 from ffbjax import FFBNet, checks, fit, search
+from ffbjax.run import devices, driver, loop, tracing
 
 pytestmark = pytest.mark.optimised
 CHILDREN, GENERATIONS = 4096, 50
@@ -40,8 +41,8 @@ class Task:
 
 
 def generation_of(program):
-    (loop,) = [loop for loop in program.main.loops if loop.turns in (GENERATIONS, None)]
-    return loop
+    (generation,) = [inner for inner in program.main.loops if inner.turns in (GENERATIONS, None)]
+    return generation
 
 
 @pytest.mark.parametrize("strategy", [search.Mirrored, search.HillClimb])
@@ -89,3 +90,27 @@ def test_an_epoch_of_fit_loops_only_over_steps_and_layers(one, backend_name):
     (epoch,) = program.main.loops
     assert not epoch.waits_for_host  # between epochs it asks whether the loss is still finite
     assert epoch.all_turns[0] == 4096 // 256 and set(epoch.all_turns[1:]) == {task.net.depth}
+
+
+@pytest.mark.parametrize("trainer", ["fit", "minimize"])
+def test_outside_jit_no_step_waits_for_the_host(one, monkeypatch, trainer):
+    """The CPU runs the programs that would be queued on a card, and each is also compiled for one."""
+
+    def spy(*arguments):
+        arrays, static = tracing._split(arguments)
+        if (lengths := arguments[2:]) not in programs:
+            programs[lengths] = one.compile(lambda arrays: loop.run(*static.join(arrays)), one.like(arrays))
+        return on_the_cpu(*arguments)
+
+    programs, on_the_cpu = {}, loop._compiled_run
+    monkeypatch.setattr(devices, "on_cpu", lambda _: False)
+    monkeypatch.setattr(loop, "_compiled_run", spy)
+    monkeypatch.setattr(driver, "STRETCH_SECONDS", 1e6)
+    task, x, key = Task(one, FFBNet.classic(64, 2), 0), jnp.ones((170, 64)), jax.random.key(0)
+    if trainer == "fit":
+        fit(task.loss, task.net.init(key), (x, x), key=key, epochs=2, batch_size=8)
+    else:
+        search.minimize(task.loss, task.net.init(key), key=key, args=(x, x), generations=20, target=0.0)
+    assert len(programs) == (3 if trainer == "fit" else 2)
+    assert not any(program.main.waits_for_host for program in programs.values())
+    assert any(loop.QUEUED_STEPS in program.main.all_turns for program in programs.values())

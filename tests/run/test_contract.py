@@ -15,7 +15,7 @@ import pytest
 
 import ffbjax
 from ffbjax import Status, checkpoint
-from ffbjax.run import driver
+from ffbjax.run import devices, driver, loop
 from tests.compiles import compiles
 from tests.run.trainers import KEY, TRAINERS, rounds_of
 from tests.trees import assert_close, assert_identical
@@ -57,6 +57,16 @@ def test_the_lengths_of_stretches_change_nothing(train, monkeypatch):
     assert_identical(train(7), whole)
 
 
+def test_the_programs_queued_on_an_accelerator_make_the_same_run(train, monkeypatch):
+    on_a_cpu, failed = train(9, throw=False), train(9, spoil=np.nan, throw=False)
+    monkeypatch.setattr(devices, "on_cpu", lambda _: False)
+    monkeypatch.setattr(loop, "QUEUED_STEPS", 2)
+    monkeypatch.delattr(loop, "_run_up_to")
+    assert_close(train(9, throw=False), on_a_cpu)
+    queued = train(9, spoil=np.nan, throw=False)
+    assert (queued.status, len(queued.history)) == (failed.status, len(failed.history))
+
+
 def test_stop_iteration_ends_the_run(train):
     assert_identical(train(10**9, callback=raising(StopIteration, 4), every=2), train(4))
 
@@ -92,7 +102,8 @@ def test_ctrl_c_frees_the_processor(train):
 def test_a_failure_raises_or_is_reported(train):
     with pytest.raises(FloatingPointError, match="throw=False"):
         train(3, spoil=np.nan, callback=lambda result: None)
-    train(3, spoil=np.nan, throw=False)
+    assert train(3, spoil=np.nan, throw=False).status == Status.NOT_FINITE
+    assert train(3, throw=False).status == Status.FINISHED
 
 
 def test_under_jit_it_is_the_same_run_and_a_failure_still_raises(train):
@@ -103,11 +114,18 @@ def test_under_jit_it_is_the_same_run_and_a_failure_still_raises(train):
 
 
 def test_without_throwing_a_sweep_exports_and_survives_a_failure(train):
-    sweep = jax.jit(jax.vmap(lambda spoil: train(5, spoil=spoil, throw=False)))
+    @jax.jit
+    @jax.vmap
+    def sweep(spoil):
+        result = train(5, spoil=spoil, throw=False)
+        return result.params, result.status
+
     spoils = jnp.array([np.nan, 1.0])
     exported = jax.export.export(sweep)(spoils)
     assert "callback" not in exported.mlir_module()
-    assert_close(jax.tree.map(lambda leaf: leaf[1], exported.call(spoils)), train(5))
+    params, status = exported.call(spoils)
+    assert_close(jax.tree.map(lambda leaf: leaf[1], params), train(5))
+    assert status.tolist() == [Status.NOT_FINITE, Status.FINISHED]
 
 
 @pytest.mark.parametrize("option", [{"callback": print}, {"progress": True}, {"checkpoint": "run.npz"}])
@@ -138,7 +156,7 @@ def test_a_finished_checkpoint_is_only_read(train, path, monkeypatch):
     ("change", "message"),
     [
         ({"key": jax.random.key(1)}, "key="),
-        ({"spoil": 1.001}, "args=|another loss"),
+        ({"spoil": 1.001}, "args=|another loss|another optimizer"),
         ({"rounds": 2}, "already run 3"),
     ],
 )
@@ -172,9 +190,9 @@ from ffbjax.run import driver, resume
 from tests.run.trainers import TRAINERS
 driver.STRETCH_SECONDS, save = 0, resume.Checkpoint.save
 
-def save_and_die(self, state, **options):
-    save(self, state, **options)
-    if state.step == 4:  # for fit, that is within an epoch
+def save_and_die(self, run, **options):
+    save(self, run, **options)
+    if run.step == 4:  # for fit, that is within an epoch
         os.kill(os.getpid(), signal.SIGKILL)
 
 resume.Checkpoint.save = save_and_die

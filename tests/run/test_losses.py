@@ -1,24 +1,27 @@
 """`fit` and `minimize` see the loss as it is now, and take the same models."""
 
 import dataclasses
+import functools
 import gc
 import sys
 import types
 import weakref
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
 import pytest
+from flax import linen
 
 import ffbjax
 from ffbjax import Status, search
-from ffbjax.run import driver, program
+from ffbjax.run import driver, tracing
 from tests.compiles import compiles
-from tests.trees import assert_close
+from tests.trees import assert_close, assert_identical
 
 KEY = jax.random.key(0)
 CLIMB = search.HillClimb(population=16, mutations=1, precision=8)
@@ -104,6 +107,41 @@ def test_a_changed_global_in_a_users_strategy_is_seen():
         assert result.params == 3 * stride
 
 
+def test_a_function_that_jax_has_traced_before_follows_jaxs_rule(solve):
+    """As docs/runs.md says, a `scan` body or a jitted function keeps what it read, until it is made anew."""
+
+    def body(w, _):
+        return w - goal, None
+
+    def loss(w, body):
+        return jax.lax.scan(body, w, length=1)[0] ** 2
+
+    for goal in (1.0, 5.0):
+        assert_finds(solve(lambda w: loss(w, body)), 1.0)
+        assert_finds(solve(lambda w: loss(w, lambda *args: body(*args))), goal)
+
+
+def test_linens_statistics_are_not_parameters(solve):
+    model, x = linen.BatchNorm(use_running_average=True), np.float32([[1], [3]])
+    start = {"net": model.init(KEY, x), "batch_stats": 0.0}  # the name alone makes no statistic
+    with jax.numpy_rank_promotion("allow"):
+        found = solve(
+            lambda p: jnp.mean((model.apply(p["net"], x) - 2) ** 2) / 4 + (p["batch_stats"] - 1) ** 2, start
+        ).params
+    assert_identical(found["net"]["batch_stats"], start["net"]["batch_stats"])
+    assert abs(found["batch_stats"] - 1) < 0.1 and found["net"]["params"]["scale"] < 0.9
+
+
+def test_equinoxs_state_is_not_a_parameter(solve):
+    def loss(params):
+        return sum(jnp.sum((x - 2) ** 2) for x in jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array)))
+
+    start = eqx.nn.make_with_state(eqx.nn.BatchNorm)(1, "batch", mode="batch")
+    norm, state = solve(loss, start).params
+    assert_identical(state, start[1])
+    assert_close(norm.weight, np.float32([2]), atol=0.05)
+
+
 def test_new_closures_compile_nothing_and_are_not_kept(solve):
     def run():
         goal = jax.device_put(np.random.default_rng().random(3, np.float32))
@@ -119,8 +157,8 @@ def test_new_closures_compile_nothing_and_are_not_kept(solve):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the mapped regions from /proc")
 def test_a_sweep_does_not_leak_programs(monkeypatch):
-    assert program._jitted.cache_info().maxsize == program.PROGRAMS_KEPT  # too many to fill in a test
-    monkeypatch.setattr(program, "_jitted", program.functools.lru_cache(2)(program._jitted.__wrapped__))
+    assert tracing._slot.cache_info().maxsize == tracing.PROGRAMS_KEPT  # too many to fill in a test
+    monkeypatch.setattr(tracing, "_slot", functools.lru_cache(2)(tracing._slot.__wrapped__))
 
     def regions_after(rates):
         for rate in rates:

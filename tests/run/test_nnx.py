@@ -98,3 +98,16 @@ def test_a_state_that_was_split_by_hand_trains_alike():
     graph, state = nnx.split(normalising())
     by_hand = ffbjax.fit(lambda state, x: error(nnx.merge(graph, state), x), state, X, key=KEY)
     assert_close(by_hand.params, nnx.state(ffbjax.fit(error, normalising(), X, key=KEY).params))
+
+
+def test_a_model_that_has_sown_a_value_trains():
+    class Sowing(nnx.Linear):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", y := super().__call__(x))
+            return y
+
+    sown, plain = (kind(2, 1, rngs=nnx.Rngs(0)) for kind in (Sowing, nnx.Linear))
+    sown(X)
+    found, expected = (ffbjax.fit(error, model, X, key=KEY).params for model in (sown, plain))
+    assert_close(found.kernel[...], expected.kernel[...])
+    assert_identical(found.seen, sown.seen)

@@ -17,18 +17,22 @@ def distance(w, key, x, spoil):
     return jnp.abs(w - x.max(0) - jax.random.uniform(key) / 8).max() * spoil
 
 
+def as_a_machine_gives(result, throw=True, **_):
+    return result.params if throw else result
+
+
 def by_fit(rounds, *, spoil=1.0, key=KEY, **options):
     def loss(w, key, x):
         return distance(w, key, x, spoil)
 
-    return ffbjax.fit(
-        loss, jnp.zeros(3), DATA, key=key, epochs=rounds, batch_size=3, noisy=True, **options
-    ).params
+    result = ffbjax.fit(loss, jnp.zeros(3), DATA, key=key, epochs=rounds, batch_size=3, noisy=True, **options)
+    return as_a_machine_gives(result, **options)
 
 
 def by_minimize(rounds, *, spoil=1.0, key=KEY, **options):
     options |= {"strategy": search.HillClimb(population=4, mutations=1, precision=3), "args": (DATA, spoil)}
-    return search.minimize(distance, jnp.zeros(3), key=key, generations=rounds, noisy=True, **options).params
+    result = search.minimize(distance, jnp.zeros(3), key=key, generations=rounds, noisy=True, **options)
+    return as_a_machine_gives(result, **options)
 
 
 def by_machine(rounds, *, spoil=1.0, key=KEY, **options):

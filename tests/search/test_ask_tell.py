@@ -27,19 +27,19 @@ def run(strategy, state, generations):
 
 
 def test_a_loss_outside_jax_gives_what_minimize_gives(strategy):
-    state = run(strategy, strategy.init(KEY, START, spike(START, GOAL), generations=100), 100)
+    state = run(strategy, strategy.init(KEY, START, spike(START, GOAL)), 100)
     result = search.minimize(spike, START, key=KEY, generations=100, args=(GOAL,), strategy=strategy)
     assert_close((state.params, state.loss), (result.params, result.loss), atol=1e-3)
 
 
 def test_saving_halfway_changes_nothing(strategy, tmp_path):
-    first = strategy.init(KEY, START, 9.0, generations=100)
+    first = strategy.init(KEY, START, 9.0)
     ffbjax.save(tmp_path / "half", run(strategy, first, 50))
     assert_identical(run(strategy, ffbjax.load(tmp_path / "half", like=first), 50), run(strategy, first, 100))
 
 
-def test_the_search_goes_on_past_its_planned_length(strategy):
-    state = run(strategy, strategy.init(KEY, START, 9.0, generations=20), 20)
+def test_the_search_has_no_planned_length(strategy):
+    state = run(strategy, strategy.init(KEY, START, 9.0), 20)
     assert run(strategy, state, 100).loss < 0.8 * state.loss
 
 
@@ -67,6 +67,31 @@ def test_any_losses_leave_the_lowest_and_children_in_bounds(kind, generations):
         state = strategy.tell(state, children, np.float32(losses))
     lowest = min((loss for loss in np.ravel(generations) if np.isfinite(loss)), default=INF)
     assert float(state.loss) == pytest.approx(lowest, rel=0, abs=2e-38)  # XLA flushes subnormals
+
+
+def test_children_may_come_back_in_any_order(strategy):
+    shuffled = ordered = strategy.init(KEY, START, 9.0)
+    for seed in range(20):
+        children, order = (
+            strategy.ask(ordered)[0],
+            np.random.default_rng(seed).permutation(strategy.population),
+        )
+        losses = np.abs(np.asarray(children) - GOAL).max(1)
+        ordered = strategy.tell(ordered, children, losses)
+        shuffled = strategy.tell(shuffled, np.asarray(children)[order], losses[order])
+        assert_identical(shuffled, ordered._replace(losses=losses[order]))
+
+
+def test_other_children_are_refused():
+    strategy = search.Mirrored(population=22)
+    children, state = strategy.ask(strategy.init(KEY, START, 9.0))
+    losses, tell = np.arange(22, dtype=np.float32), jax.jit(strategy.tell)
+    later, _ = strategy.ask(strategy.tell(state, children, losses))
+    for others in (later, children.round(1), children.at[0].set(children[1])):
+        with pytest.raises(ValueError, match="those that ask gave for this state"):
+            strategy.tell(state, others, losses)
+        assert np.isnan(tell(state, others, losses).params).all()
+    assert_identical(tell(state, children[::-1], losses[::-1]).params, children[0])
 
 
 def test_parent_loss_unseats_a_lucky_score(strategy):
@@ -121,7 +146,7 @@ def test_rounding_does_not_carry_a_child_out_of_bounds(dtype):
 
 @pytest.mark.parametrize(("offset", "factor"), [(1e9, 1), (0, 1e-60), (0, 1e300)])
 def test_float64_losses_are_ranked_before_they_are_rounded(strategy, offset, factor):
-    state = strategy.init(KEY, START, offset + factor * 9.0, generations=100)
+    state = strategy.init(KEY, START, offset + factor * 9.0)
     for _ in range(100):
         children, state = strategy.ask(state)
         state = strategy.tell(state, children, offset + factor * np.abs(np.float64(children) - GOAL).max(1))

@@ -28,6 +28,16 @@ def test_settings_reach_the_algorithm():
     np.testing.assert_array_equal(strategy.tell(state, children, children[:, 0]).centre, START)
 
 
+def test_under_noise_the_answer_is_the_algorithms_mean_and_not_a_lucky_child():
+    def loss(x, key, goal):
+        return bowl(x, goal + jax.random.normal(key, x.shape) / 2)
+
+    strategy = search.from_evosax(algorithms.Open_ES, population=32, optimizer=optax.sgd(0.03))
+    result = search.minimize(loss, START, key=KEY, args=(GOAL,), strategy=strategy, noisy=True)
+    np.testing.assert_array_equal(result.params, result.info.centre)
+    assert bowl(result.params, GOAL) < 0.03
+
+
 SEVERAL_POPULATIONS = ["SV_CMA_ES", "SV_Open_ES"]
 REQUIRED_OPTIONS = {"RandomSearch": {"sampling_fn": lambda key: jax.random.normal(key, (4 * len(START),))}}
 

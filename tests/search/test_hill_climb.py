@@ -12,7 +12,7 @@ from tests.search import oracles
 
 def flattened(state):
     ones = jnp.ones_like(state.centre)
-    counts = state.generation, state.generations, state.seed
+    counts = state.generation, state.seed
     return search.FlatState(
         state.centre, state.scale, state.memory, -ones, ones, state.centre, state.loss, *counts
     )

@@ -136,7 +136,7 @@ def test_target_stops_the_run(strategy):
     whole, stopped = solve(strategy), solve(strategy, target=0.2)
     ran = np.argmax(whole.history <= 0.2) + 1
     assert (stopped.generations, stopped.evaluations) == (ran, 1 + ran * strategy.population)
-    assert_close(stopped.history, np.maximum(whole.history, whole.history[ran - 1]))  # two programs
+    assert_close(stopped.history, whole.history[:ran])  # two programs
     assert_identical(solve(strategy, target=0.2, callback=lambda _: None), stopped)
     assert solve(strategy, target=100.0).generations == 0
 
@@ -153,6 +153,24 @@ def test_restarts_under_jit_and_vmap_match_single_runs():
         alone = solve(strategy, goal=goals[index], key=keys[index], target=0.2)
         assert together.generations[index] == alone.generations
         np.testing.assert_allclose(together.params[index], alone.params, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "values"),
+    [(search.Mirrored, "sigma", [0.01, 0.3]), (search.HillClimb, "precision", [2.0, 9.0])],
+)
+def test_a_strategys_numbers_can_be_swept_under_vmap(kind, option, values):
+    def run(value):
+        return solve(kind(population=6, **{option: value}), generations=5).params
+
+    together = jax.vmap(run)(np.float32(values))
+    assert_close(together, jnp.stack([*map(run, values)]), atol=1e-4)
+    assert not np.allclose(*together)
+
+
+def test_memory_follows_the_generations_run_and_not_those_allowed():
+    strategy = search.Mirrored(population=22)
+    assert_identical(solve(strategy, target=0.2, generations=2 * 10**9), solve(strategy, target=0.2))
 
 
 def test_restarts_do_not_copy_their_history_every_generation():
@@ -269,6 +287,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         ({"mesh": jax.devices}, TypeError, "mesh must be a Mesh"),
         ({"strategy": search.Mirrored}, TypeError, "an instance"),
         ({"start": [1, 2]}, ValueError, "no float leaves"),
+        ({"start": {"x": START, "z": 1j}}, ValueError, r"params\['z'\] is complex.*two leaves"),
         ({"start": START * np.nan}, ValueError, "NaN or inf"),
         ({"loss": jnp.subtract}, ValueError, r"shape \(5,\); sum or average"),
         ({"loss": lambda x, goal: (x[0], x)}, TypeError, "one real number"),

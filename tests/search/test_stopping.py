@@ -10,9 +10,7 @@ import pytest
 
 from ffbjax import Status, search
 from ffbjax.run import driver
-from ffbjax.search import evolution
 from tests.search.problems import GOAL, KEY, START, spike
-from tests.trees import assert_identical
 
 CLIMB = search.HillClimb(population=6, mutations=2, precision=6)
 
@@ -61,18 +59,9 @@ def test_seconds_stop_the_run_by_the_clock(monkeypatch):
         jax.jit(lambda: solve(seconds=1))()
 
 
-def test_an_accelerators_stretches_of_fixed_length_give_the_same_run(monkeypatch):
-    whole, lengths, run = solve(generations=300), [], evolution.Generations.run
-
-    def spy(self, state, count, *, room):
-        lengths.append(count is None)
-        return run(self, state, count, room=room)
-
-    monkeypatch.setattr(evolution, "_is_cpu", lambda array: False)
-    monkeypatch.setattr(evolution.Generations, "run", spy)
-    monkeypatch.setattr(driver._Pace, "count", lambda self, done: min(2, 300 - done))
-    assert_identical(solve(generations=300), whole)
-    assert sum(lengths) > 100
+def test_a_target_costs_memory_only_for_the_generations_run():
+    result = solve(target=0.2, generations=2 * 10**9)
+    assert result.status == Status.TARGET and len(result.history) == result.generations < 100
 
 
 def test_a_search_fails_only_if_no_loss_was_ever_finite():

@@ -13,9 +13,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import ffbjax
-from ffbjax import fit
-from ffbjax.training.epochs import Epochs
-from tests.trees import assert_close
+from ffbjax import Status, fit
+from ffbjax.run import loop
+from tests.trees import assert_close, assert_identical
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(12, 3)).astype(np.float32)
@@ -157,7 +157,7 @@ def test_a_convolution_trains_alike_though_it_is_stepped_from_python(monkeypatch
 
     plain = run()
     assert_close(jax.jit(lambda: run(loss))(), plain)
-    monkeypatch.delattr(Epochs, "run_some")  # the program that would put the convolution in a loop
+    monkeypatch.delattr(loop, "_run_up_to")  # the program that would put the convolution in a loop
     assert_close(run(loss), plain)
 
 
@@ -279,3 +279,26 @@ def test_a_failed_run_of_a_sweep_stays_where_it_failed():
     np.testing.assert_array_equal(both.history[0], [0, -1, -2, -3] + [np.nan] * 8)
     np.testing.assert_array_equal(jax.jit(until)(3.0).history, both.history[0])
     assert both.aux.tolist() == [[*range(6)] + [0] * 6, [*range(12)]]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_steps_too_small_for_a_narrow_weight_add_up(dtype, tmp_path):
+    def climb_to_ten(epochs, **options):
+        start = jnp.zeros((), dtype)
+        return run(lambda w, x, y: (w - 10) ** 2, start, epochs=epochs, batch_size=12, **options)
+
+    result = climb_to_ten(4000)
+    assert result.params.dtype == dtype and abs(result.params - 10) < 0.07
+    climb_to_ten(700, checkpoint=tmp_path / "run")
+    assert_identical(climb_to_ten(4000, checkpoint=tmp_path / "run"), result)
+
+
+def test_seconds_end_a_run_that_a_checkpoint_carries_on(tmp_path):
+    stopped = run(epochs=None, seconds=0, checkpoint=tmp_path / "run")
+    assert (stopped.status, stopped.epochs, len(stopped.history)) == (Status.SECONDS, 0, 1)
+    assert stopped.loss == pytest.approx(stopped.history[0])
+    assert_identical(run(seconds=3600, checkpoint=tmp_path / "run"), run())
+    longer = run(epochs=None, seconds=0.2)
+    assert longer.status == Status.SECONDS and longer.epochs > 10
+    with pytest.raises(ValueError, match="drop them under jit and vmap"):
+        jax.jit(lambda: run(seconds=1))()
