@@ -1,6 +1,7 @@
 """For tests and doctests alike: eight CPU devices, strict promotion, checked shapes, seeded properties."""
 
 import collections
+import gc
 
 import hypothesis
 import jax
@@ -24,6 +25,13 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("ffbjax")
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """Compiling is most of the work, so the workers share their programs, and keep them for the next run."""
+    jax.config.update("jax_compilation_cache_dir", str(session.config.cache.mkdir("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
+    gc.set_threshold(100_000)  # tracing makes many objects that last, which Python would keep looking through
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:

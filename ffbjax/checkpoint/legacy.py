@@ -112,9 +112,8 @@ def run(
     content |= {"weights": model.weights, "state": state, "aux": read("aux"), "probes": read("probe")}
     if narrow:  # the optimiser then worked in the weights' own dtype
         saved["opt_state"], content["probes"] = settings["opt_state"], content["probes"][:1]
-        state["opt_state"] = [
-            x.astype(new.dtype) for x, new in zip(state["opt_state"], start.opt_state, strict=False)
-        ]
+        if len(old := state["opt_state"]) == len(start.opt_state):
+            state["opt_state"] = [x.astype(new.dtype) for x, new in zip(old, start.opt_state, strict=True)]
         state["masters"] = [x.astype(np.float32) for x in narrow]
     _, all_finite = read("more")
     return content | {"monitor": [np.int32(not all_finite)]}

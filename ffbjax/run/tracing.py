@@ -127,9 +127,10 @@ def trace(
     constants = [x if isinstance(x, jax.Array) else jnp.array(x) for x in closed.consts] + arrays
 
     def lower() -> jax.stages.Lowered:
-        flat = devices.everywhere(lambda *leaves: jax.core.eval_jaxpr(jaxpr, [], *leaves), mesh)
+        # Returning the inputs shows which ones are read. With `keep_unused`, JAX 0.12 never frees the jaxpr.
+        flat = devices.everywhere(lambda *leaves: (jax.core.eval_jaxpr(jaxpr, [], *leaves), leaves), mesh)
         leaves = constants if mesh is None else map(type_of, constants)
-        return jax.jit(flat, keep_unused=True).lower(*leaves, *jax.tree.leaves(examples))
+        return jax.jit(flat).lower(*leaves, *jax.tree.leaves(examples))
 
     result_type = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
     return Traced(constants, Code(jaxpr, result_type, lower))

@@ -97,5 +97,7 @@ class Flattener:
             (alike,) = np.nonzero(sizes == size)
             rows = jax.vmap(lax.dynamic_slice_in_dim, (None, 0, None))(values, starts[alike], size)
             means = means.at[alike].set(jnp.where(rows.any(1), rows.mean(1, where=rows > 0), overall))
-        leaf = jnp.searchsorted(starts[1:], jnp.arange(vector.size), side="right", method="scan_unrolled")
+        leaf = jnp.searchsorted(
+            starts[1:], jnp.arange(vector.size, dtype=jnp.int32), side="right", method="scan_unrolled"
+        )
         return means[leaf]

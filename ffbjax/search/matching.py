@@ -1,5 +1,6 @@
 """Which of the children that `tell` is given is which of those that were drawn."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,18 +8,28 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from ffbjax.hashing import mix
-from ffbjax.search.flat import Vector
+from ffbjax.search.flat import Flattener, Vector
+from ffbjax.search.state import Indices
 
 Population = Float[Array, "population size"]
+Match = tuple[Int[Array, " population"], Bool[Array, ""]]
 
 
 def match(
-    given: Population, drawn: Population, centre: Vector, dtypes: tuple[Any, ...]
-) -> tuple[Int[Array, " population"], Bool[Array, ""]]:
-    """The order that makes `given` into `drawn`, and whether there is one.
+    given: list[Array], draw: Callable[[Indices], Array], centre: Vector, flattener: Flattener
+) -> Match:
+    """The order that makes the leaves `given` into the children that were drawn, and whether there is one."""
+    in_order = jnp.arange(len(given[0]), dtype=jnp.int32)
+    pairs = zip(given, flattener.unravel(draw(in_order)), strict=True)
+    return lax.cond(
+        jnp.stack([(theirs.astype(ours.dtype) == ours).all() for theirs, ours in pairs]).all(),
+        lambda: (in_order, jnp.bool(True)),
+        lambda: _by_hash(flattener.ravel(given), flattener.rounded(draw(in_order)), centre, flattener.dtypes),
+    )
 
-    Children that are in order may differ by rounding, as two programs can draw them.
-    """
+
+def _by_hash(given: Population, drawn: Population, centre: Vector, dtypes: tuple[Any, ...]) -> Match:
+    """Children that are in order may also differ by rounding, as two programs can draw them."""
     ours, theirs = _hashes(drawn), _hashes(given)
     in_order = jnp.arange(len(drawn), dtype=jnp.int32)
     order = in_order.at[jnp.argsort(ours)].set(jnp.argsort(theirs).astype(jnp.int32))

@@ -191,18 +191,21 @@ def _tell(
 ) -> tuple[State, Array]:
     """The next state, and whether the children are those that were drawn."""
     flattener, dtype, (state, drawn_here) = search.flattener, state.loss.dtype, _current(search, state)
-    given, order = flattener.ravel(children), jnp.arange(len(losses), dtype=jnp.int32)
-    found = jnp.bool(True)
+    order, found = jnp.arange(len(losses), dtype=jnp.int32), jnp.bool(True)
     if drawn_here:
-        drawn = flattener.rounded(search.children(state, order))
-        order, found = matching.match(given, drawn, state.centre, flattener.dtypes)
+        order, found = matching.match(
+            children, functools.partial(search.children, state), state.centre, flattener
+        )
+
+    def given(indices: Indices) -> Array:
+        return flattener.ravel([leaf[order[indices]] for leaf in children])
 
     losses = precision.widened(losses, dtype)
     if integers := jnp.issubdtype(losses.dtype, jnp.integer):
         parent = precision.join_integer(parent, remainder, losses.dtype)
     else:
         losses, parent = losses.astype(dtype), precision.widened(parent.astype(dtype), dtype)
-    new = search.update(state._replace(loss=parent), losses[order], lambda indices: given[order[indices]])
+    new = search.update(state._replace(loss=parent), losses[order], given)
     loss, remainder = (
         precision.split_integer(new.loss, dtype) if integers else (new.loss, jnp.zeros((), dtype))
     )

@@ -12,12 +12,12 @@ from tests.cuda.emulator import Emulated
 
 
 @pytest.fixture(scope="session")
-def _emulator(tmp_path_factory):
+def _emulator(pytestconfig):
     if sys.platform != "linux":
         pytest.skip("the mock driver needs Linux")
     if reason := BACKENDS["cpu"].why_not():
         pytest.skip(reason)
-    return Emulated(tmp_path_factory.mktemp("cuda"))
+    return Emulated(pytestconfig.cache.mkdir("emulator"))
 
 
 @pytest.fixture

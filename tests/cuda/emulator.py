@@ -1,6 +1,7 @@
 """The `cuda` back end on XLA's CPU devices: the real plans, kernel sources and launcher, on a mock driver."""
 
 import ctypes
+import hashlib
 import os
 import shlex
 import subprocess
@@ -14,12 +15,18 @@ from ffbjax.backends.cuda import backend, compiler
 HERE = Path(__file__).parent
 
 
-def _compile(source, target, *arguments):
+def _compile(source, folder, *arguments):
+    """A library, named by all that goes into it, so that later runs and other workers can use it too."""
     # Unoptimised code is the quickest to build. An access that is misaligned for its vector is a crash.
     flags = ["-std=c++17", "-O0", "-w", "-fPIC", "-shared", "-fsanitize=alignment"]
     flags += ["-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{compiler.SOURCES}"]
-    command = [*shlex.split(os.environ.get("CXX", "c++")), *flags, *arguments, "-o", target, "-x", "c++", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
+    command = [*shlex.split(os.environ.get("CXX", "c++")), *flags, *map(str, arguments), "-x", "c++", "-"]
+    headers = [path.read_text() for path in (HERE / "shim.h", *sorted(Path(compiler.SOURCES).glob("*.*h")))]
+    name = hashlib.sha256(repr((source, command, headers, jax.__version__)).encode()).hexdigest()[:32]
+    if not (target := folder / f"{name}.so").exists():
+        draft = folder / f"{name}.{os.getpid()}"
+        subprocess.run([*command, "-o", draft], input=source, text=True, check=True)
+        draft.replace(target)
     return target
 
 
@@ -31,7 +38,7 @@ class Emulated(backend.Cuda):
     def __init__(self, folder):
         self.folder, self.built = folder, {}
         source = (HERE / "mock_driver.cc").read_text()
-        self.path = _compile(source, folder / "driver.so", "-isystem", jax.ffi.include_dir())
+        self.path = _compile(source, folder, "-isystem", jax.ffi.include_dir())
         self.driver = ctypes.CDLL(str(self.path), ctypes.RTLD_LOCAL)
         handlers = library.handlers(backend.TARGET)
         self.driver.mock_wrap(handlers["initialize"], handlers["execute"])
@@ -41,9 +48,8 @@ class Emulated(backend.Cuda):
 
     def library_for(self, plan):
         if plan not in self.built:
-            target = self.folder / f"{len(self.built)}.so"
             source = f'#include "shim.h"\n{compiler.source(plan)}'
-            self.built[plan] = _compile(source, target, "-nostdlib", "-Wl,--no-as-needed", self.path)
+            self.built[plan] = _compile(source, self.folder, "-nostdlib", "-Wl,--no-as-needed", self.path)
         return self.built[plan]
 
     def images(self, plan):

@@ -57,7 +57,11 @@ def test_the_lengths_of_stretches_change_nothing(train, monkeypatch):
     assert_identical(train(7), whole)
 
 
-def test_the_programs_queued_on_an_accelerator_make_the_same_run(train, monkeypatch):
+@pytest.mark.parametrize("trainer", ["fit", "minimize"])
+def test_the_programs_queued_on_an_accelerator_make_the_same_run(trainer, monkeypatch):
+    def train(rounds, spoil=1.0, **options):
+        return TRAINERS[trainer](rounds, spoil=jnp.float32(spoil), **options)
+
     on_a_cpu, failed = train(9, throw=False), train(9, spoil=np.nan, throw=False)
     monkeypatch.setattr(devices, "on_cpu", lambda _: False)
     monkeypatch.setattr(loop, "QUEUED_STEPS", 2)

@@ -84,6 +84,11 @@ def test_a_changed_object_in_args_is_seen():
     assert_finds(by_minimize(loss, args=(problem,)), 5.0)
 
 
+def test_losses_that_differ_only_in_the_argument_that_they_read_are_told_apart():
+    assert_finds(by_minimize(lambda w, a, b: (w - a) ** 2, args=(1.0, 5.0)), 1.0)
+    assert_finds(by_minimize(lambda w, a, b: (w - b) ** 2, args=(1.0, 5.0)), 5.0)
+
+
 def test_a_rebuilt_net_is_seen(solve):
     def loss(params):
         return jnp.sum(net.apply(params, jnp.ones(2)) ** 2)

@@ -100,6 +100,7 @@ def test_a_state_that_was_split_by_hand_trains_alike():
     assert_close(by_hand.params, nnx.state(ffbjax.fit(error, normalising(), X, key=KEY).params))
 
 
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
 def test_a_model_that_has_sown_a_value_trains():
     class Sowing(nnx.Linear):
         def __call__(self, x):

@@ -1,5 +1,3 @@
-import dataclasses
-
 import chex
 import equinox as eqx
 import jax
@@ -15,7 +13,6 @@ from ffbjax import search
 from tests.search.problems import GOAL, KEY, START, spike
 from tests.trees import assert_close, assert_identical
 
-pytestmark = pytest.mark.optimised
 NAN, INF = np.nan, np.inf
 
 
@@ -48,9 +45,8 @@ def test_the_search_has_no_planned_length(strategy):
     [([NAN, 3, 1, 5], 2), ([NAN] * 4, None), ([INF, INF, 3, 2], None), ([-INF, 1.5, 3e38, -3e38], 3)],
 )
 def test_failed_children_never_win(strategy, losses, best):
-    strategy = dataclasses.replace(strategy, population=4)
     children, state = strategy.ask(strategy.init(KEY, START, 2))
-    state = strategy.tell(state, children, losses)
+    state = strategy.tell(state, children, losses + [NAN] * (strategy.population - 4))
     assert state.loss == (2 if best is None else np.float32(losses[best]))
     np.testing.assert_array_equal(state.params, START if best is None else children[best])
     chex.assert_tree_all_finite((state.params, state.centre, strategy.ask(state)[0]))
@@ -131,10 +127,13 @@ def test_a_models_dropout_rate_is_a_setting_and_a_bare_float_is_a_weight(strateg
 
 
 def test_equinox_children_keep_their_functions(strategy):
-    model = eqx.nn.MLP(2, "scalar", 3, 1, key=KEY)
-    children, state = strategy.ask(strategy.init(KEY, model, INF))
-    state = strategy.tell(state, children, eqx.filter_vmap(lambda child: child(jnp.ones(2)))(children))
-    assert state.params(jnp.ones(2)) == pytest.approx(float(state.loss), abs=1e-6)
+    def loss(params):
+        return params["model"](jnp.ones(2)) + params["offset"]
+
+    start = {"model": eqx.nn.MLP(2, "scalar", 1, 0, final_activation=jnp.tanh, key=KEY), "offset": 3.0}
+    children, state = strategy.ask(strategy.init(KEY, start, INF))
+    state = strategy.tell(state, children, eqx.filter_vmap(loss)(children))
+    assert loss(state.params) == pytest.approx(float(state.loss), abs=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])

@@ -9,6 +9,8 @@ from scipy import stats
 from ffbjax import search
 from tests.search import oracles
 
+changes_of = jax.jit(search.HillClimb.changes)
+
 
 def flattened(state):
     ones = jnp.ones_like(state.centre)
@@ -22,7 +24,7 @@ def flattened(state):
 def test_repeated_places_change_in_order(seed, parent):
     strategy = search.HillClimb(population=8, precision=3, bounds=(-1, 1))
     state = strategy.init(jax.random.key(seed), jnp.array(parent), 1.0)
-    places, changes = map(np.asarray, jax.jit(strategy.changes)(flattened(state), jnp.arange(8)))
+    places, changes = map(np.asarray, changes_of(strategy, flattened(state), jnp.arange(8)))
     expected = [oracles.mutate(parent, *change, -1, 1) for change in zip(places, changes, strict=True)]
     np.testing.assert_allclose(strategy.ask(state)[0], expected, atol=2e-6)
 

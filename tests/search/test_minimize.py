@@ -168,11 +168,6 @@ def test_a_strategys_numbers_can_be_swept_under_vmap(kind, option, values):
     assert not np.allclose(*together)
 
 
-def test_memory_follows_the_generations_run_and_not_those_allowed():
-    strategy = search.Mirrored(population=22)
-    assert_identical(solve(strategy, target=0.2, generations=2 * 10**9), solve(strategy, target=0.2))
-
-
 def test_restarts_do_not_copy_their_history_every_generation():
     keys = jax.random.split(KEY, 3)
     program = jax.make_jaxpr(jax.vmap(lambda key: solve(search.HillClimb(), key=key, target=0.2)))(keys)

@@ -8,7 +8,6 @@ import pytest
 from ffbjax import Status, search
 from tests.search.problems import KEY
 
-pytestmark = pytest.mark.optimised
 STRATEGY = search.Mirrored(population=64)
 
 

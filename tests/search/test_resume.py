@@ -11,7 +11,6 @@ from ffbjax import search
 from tests.search.problems import GOAL, KEY, START, bowl, noisy_spike, spike
 from tests.trees import assert_close, assert_identical
 
-pytestmark = pytest.mark.optimised
 RUN = {
     "loss": spike,
     "params": START,

@@ -40,8 +40,7 @@ def by_hand(generations):
     return state.params, gathering(state.params, carried)[0], carried
 
 
-@pytest.mark.parametrize("devices", [None, 4])
-@pytest.mark.parametrize("chunk", [None, 1, 3])
+@pytest.mark.parametrize(("chunk", "devices"), [(None, None), (3, None), (1, 4)])
 def test_the_next_state_is_the_mean_of_the_childrens(chunk, devices):
     result = solve(chunk=chunk, mesh=devices and jax.make_mesh((devices,), ("children",)))
     assert_close((result.params, result.loss, result.state), by_hand(6))

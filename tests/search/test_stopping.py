@@ -51,6 +51,7 @@ def test_one_lucky_score_does_not_use_up_patience():
 def test_seconds_stop_the_run_by_the_clock(monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr(driver, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 1000))
+    monkeypatch.setattr(driver, "LONGEST_STRETCH", 500)
     result = solve(seconds=0.02)
     assert result.status == Status.SECONDS and 1000 < result.generations == len(result.history)
     assert 20 <= next(ticks) < 30
