@@ -1,13 +1,17 @@
 """Short stand-ins for values that a file need only recognise. Files hold them, so no recipe may change."""
 
+import dataclasses
 import hashlib
 import re
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from ffbjax import checks
+
+ADDED = {"added": True}  # the metadata of a field that a class has gained: as None, it is not described
 
 
 def digest(tree: PyTree) -> str:
@@ -26,8 +30,10 @@ def digest(tree: PyTree) -> str:
     return f"<hash {hasher.hexdigest()[:16]}>"
 
 
-def describe(value: object) -> str:
-    """An object's class and attributes, without the addresses that differ between processes."""
-    fields = ", ".join(f"{name}={item!r}" for name, item in sorted(vars(value).items()))
+def describe(value: Any) -> str:
+    """A dataclass's name and attributes, without the addresses that differ between processes."""
+    added = {f.name for f in dataclasses.fields(value) if f.metadata == ADDED}
+    items = sorted((name, item) for name, item in vars(value).items() if not (name in added and item is None))
+    fields = ", ".join(f"{name}={item!r}" for name, item in items)
     arrays = checks.arrays_in(vars(value))
     return re.sub(r" at 0x\w+", "", f"{type(value).__name__}({fields})") + (digest(arrays) if arrays else "")

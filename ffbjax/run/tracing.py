@@ -76,12 +76,13 @@ class Code:
         """Equal for two that compute the same."""
         return object() if self.calls_python else (digest(self.text), jax.tree.structure(self.result_type))
 
-    def equations(self) -> Iterator[core.JaxprEqn]:
-        """Its operations, with those inside loops and calls."""
-        jaxprs = [self.jaxpr]
-        for jaxpr in jaxprs:
-            yield from jaxpr.eqns
-            jaxprs.extend(core.subjaxprs(jaxpr))
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Its operations, with those inside loops and calls."""
+    jaxprs = [jaxpr]
+    for inner in jaxprs:
+        yield from inner.eqns
+        jaxprs.extend(core.subjaxprs(inner))
 
 
 class Traced(NamedTuple):

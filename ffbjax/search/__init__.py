@@ -1,6 +1,6 @@
 """Gradient-free training: a population of mutated children, scored under `vmap`. See docs/search.md."""
 
-from ffbjax.search.entry import minimize
+from ffbjax.search.entry import formed_leaves, minimize
 from ffbjax.search.evosax import from_evosax
 from ffbjax.search.hill_climb import HillClimb
 from ffbjax.search.mirrored import Mirrored
@@ -16,6 +16,7 @@ __all__ = [
     "Result",
     "State",
     "Strategy",
+    "formed_leaves",
     "from_evosax",
     "minimize",
 ]

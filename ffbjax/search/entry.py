@@ -20,7 +20,9 @@ from ffbjax.run.loss import Loss
 from ffbjax.run.model import Model
 from ffbjax.run.stopping import Convergence, threshold
 from ffbjax.search import identity
+from ffbjax.search.flat import Flattener
 from ffbjax.search.generation import Search
+from ffbjax.search.lowrank.strategy import LowRank
 from ffbjax.search.mirrored import Mirrored
 from ffbjax.search.result import Result, report
 from ffbjax.search.strategy import Strategy
@@ -64,7 +66,7 @@ def minimize(
         generations: The most to run. By default 1,000; but outside `jit` and `vmap`, a run with `seconds` or
             `patience` goes on until they stop it.
         args: Further arguments of `loss`. New data of the same shapes compiles nothing.
-        strategy: `Mirrored()` by default.
+        strategy: `Mirrored()` by default. On a model of large matrices, that never forms the children.
         noisy: Call `loss(params, key, *args)`, with a new key each generation that its children share.
             The best so far is then scored afresh each generation.
         state: A pytree of arrays that the loss takes and returns anew, such as running means of observations.
@@ -108,19 +110,16 @@ def minimize(
     strategy = Mirrored() if strategy is None else strategy
     if not isinstance(strategy, Strategy):
         raise TypeError(f"strategy must be an instance such as search.Mirrored(), not {strategy!r}")
-    if not isinstance(args, tuple | list):
-        raise TypeError("args must be a tuple; write args=(data,)")
     if not isinstance(mesh, jax.sharding.Mesh | None):
         raise TypeError("mesh must be a Mesh, such as jax.make_mesh((jax.device_count(),), ('children',))")
     if target is not None:
         checks.real("target", target)
 
     wrapped = Loss(loss, Model.split(params), state, noisy, has_aux)
-    # Numbers in `args` are data too, so new ones compile nothing.
-    args = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, numbers.Number) else x, tuple(args))
-    search, weights = Search.of(strategy, wrapped.model, check_start=True), wrapped.model.weights
-    score, carried = _trace(wrapped, args, mesh)
-    search = search._replace(score=score, noisy=bool(noisy), chunk=chunk, mesh=mesh)
+    args = _as_data(args)
+    (score, carried), weights = _trace(wrapped, args, mesh), wrapped.model.weights
+    how = {"score": score, "noisy": bool(noisy), "chunk": chunk, "mesh": mesh}
+    search = Search.of(strategy, wrapped.model, check_start=True, **how)
     pure = tracing.is_traced(search, weights, carried, key, target)
     if not (pure or type(strategy).__module__.startswith("ffbjax.")):
         search = search._replace(version=identity.version(search))
@@ -149,6 +148,43 @@ def minimize(
     )
 
 
+def formed_leaves(
+    loss: Callable[..., Any],
+    params: PyTree,
+    *,
+    args: tuple[Any, ...] = (),
+    strategy: Mirrored | None = None,
+    noisy: bool = False,
+    state: PyTree = None,
+    has_aux: bool = False,
+) -> dict[str, str]:
+    """The leaves that `minimize` would form for every child, by path, each with the reason. Nothing is run.
+
+    The others are [moved by factors](../low-rank.md). The arguments are those of `minimize`.
+
+    >>> params = {"w": jnp.ones((200, 200)), "b": jnp.ones(200)}
+    >>> formed_leaves(lambda p: jnp.sum(jnp.ones(200) @ p["w"] + p["b"]), params)
+    {"['b']": 'it has fewer than two axes'}
+    """
+    strategy = Mirrored() if strategy is None else strategy
+    if not isinstance(strategy, Mirrored):
+        raise TypeError(f"only search.Mirrored leaves any leaf unformed, so pass one, not {strategy!r}")
+    wrapped = Loss(loss, Model.split(params), state, noisy, has_aux)
+    search = Search.of(strategy, wrapped.model, score=_trace(wrapped, _as_data(args), None)[0])
+    reasons = LowRank.of(strategy, search).formed(search.score, None)
+    if not search.factors:
+        why = "rank is 0" if strategy.rank == 0 else "low rank would not pay here; Mirrored(rank=1) forces it"
+        reasons = dict.fromkeys(range(len(wrapped.model.paths)), why) | reasons
+    return {jax.tree_util.keystr(wrapped.model.paths[index]): reasons[index] for index in sorted(reasons)}
+
+
+def _as_data(args: Any) -> tuple[Any, ...]:
+    """Numbers in `args` are data too, so new ones compile nothing."""
+    if not isinstance(args, tuple | list):
+        raise TypeError("args must be a tuple; write args=(data,)")
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, numbers.Number) else x, tuple(args))
+
+
 def _trace(loss: Loss, args: tuple[Any, ...], mesh: devices.Mesh) -> tuple[tracing.Traced, list[Array]]:
     """The loss as `Search.score`, and the leaves of the first state."""
 
@@ -164,7 +200,8 @@ def _trace(loss: Loss, args: tuple[Any, ...], mesh: devices.Mesh) -> tuple[traci
         raise TypeError(
             "state is averaged over the children, and keys have no mean; pass noisy=True for a key"
         )
-    weights = [*map(tracing.type_of, loss.model.weights)]
+    flattener = Flattener.of(loss.model)
+    weights = [*map(jax.ShapeDtypeStruct, flattener.shapes, flattener.dtypes)]
     key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
     return loss.trace(score, {"args": args, "carried": loss.model.carried}, state, weights, key, mesh=mesh)
 

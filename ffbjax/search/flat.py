@@ -91,13 +91,17 @@ class Flattener:
     def magnitudes(self, vector: Vector) -> Vector:
         """Each leaf's mean magnitude, zeros aside. A leaf of zeros takes that of the others, or else 1."""
         values, sizes, starts = jnp.abs(vector), np.array(self.sizes), self.starts
-        overall = jnp.where(values.any(), values.mean(where=values > 0), 1)
-        means = jnp.zeros(len(sizes), vector.dtype)
+        overall, means = _mean_of_nonzeros(values, 1), jnp.zeros(len(sizes), vector.dtype)
         for size in set(self.sizes) - {0}:  # leaves of one size together, so that many compile quickly
             (alike,) = np.nonzero(sizes == size)
             rows = jax.vmap(lax.dynamic_slice_in_dim, (None, 0, None))(values, starts[alike], size)
-            means = means.at[alike].set(jnp.where(rows.any(1), rows.mean(1, where=rows > 0), overall))
+            means = means.at[alike].set(_mean_of_nonzeros(rows, overall))
         leaf = jnp.searchsorted(
             starts[1:], jnp.arange(vector.size, dtype=jnp.int32), side="right", method="scan_unrolled"
         )
         return means[leaf]
+
+
+def _mean_of_nonzeros(values: Array, otherwise: Any) -> Array:
+    count = jnp.sum(values > 0, -1, values.dtype)
+    return jnp.where(count > 0, values.sum(-1) / count, otherwise)

@@ -40,21 +40,33 @@ class Search(NamedTuple):
     version: Hashable = None  # of a strategy whose code the user may have changed
 
     @classmethod
-    def of(cls, strategy: Any, model: Model, *, check_start: bool = False) -> "Search":
+    def of(cls, strategy: Any, model: Model, *, check_start: bool = False, **options: Any) -> "Search":
         flattener = Flattener.of(model)
+        limits = bounds.limits(strategy.bounds, model, flattener, check_start=check_start)
+        search = cls(type(strategy), {}, flattener, *limits, **options)
+        strategy = strategy._suited(search)
         fields = vars(strategy) | {"bounds": None}  # they are in its state, so new ones compile nothing
         for name in strategy.traced:
             if (value := fields[name]) is not None:
                 traced = isinstance(value, jax.core.Tracer)
                 fields[name] = value.astype(flattener.dtype) if traced else flattener.dtype.type(value)
-        limits = bounds.limits(strategy.bounds, model, flattener, check_start=check_start)
-        return cls(type(strategy), fields, flattener, *limits)
+        return search._replace(kind=type(strategy), fields=fields)
 
     @property
     def strategy(self) -> Any:
         strategy: Any = object.__new__(self.kind)
         vars(strategy).update(self.fields)
         return strategy
+
+    @property
+    def factors(self) -> bool:
+        """Whether the strategy can give its children as factors."""
+        return self.kind._factors  # type: ignore[attr-defined]
+
+    @property
+    def candidates(self) -> slice:
+        """The children that may become the best."""
+        return self.strategy.candidates if self.noisy or self.factors else slice(None)
 
     @property
     def rescores(self) -> bool:
@@ -73,26 +85,43 @@ class Search(NamedTuple):
         return self.start(self._rescored(state))
 
     def step(self, state: State, index: Array) -> tuple[State, Record]:
-        chunk = self.chunk or workers.chunk(self.score, self.flattener, self.strategy.population, self.mesh)
+        scorer, child = jax.eval_shape(
+            lambda: (self._scorer(state), self._drawn(state, jnp.zeros(1, jnp.int32)))
+        )
+        chunk = self.chunk or workers.chunk(scorer, self.score, child, self.strategy.population, self.mesh)
         state = devices.everywhere(Search._generation, self.mesh)(self, state, chunk)
         return state, Record(state.loss, state.aux)
 
     def _generation(self, state: State, chunk: int) -> State:
         """Draw the children, score them, and learn from their losses."""
-        children = functools.partial(self.children, state)
+        children, scorer = functools.partial(self.children, state), self._scorer(state)
         key = generation_key(state.seed, state.generation, NOISE)
 
         def score(indices: Indices) -> workers.Scores:
-            weights = self.flattener.unravel(children(indices))
-            carried, losses = workers.each(self.score, state.state, weights, key)
+            carried, losses = workers.each(scorer, self.score, state.state, self._drawn(state, indices), key)
             return carried, precision.widened(losses, self.flattener.dtype)
 
-        carried, losses = workers.share(score, state.state, self.strategy.population, chunk, self.mesh)
-        new = self.update(state, losses, children)._replace(state=carried)
+        count = self.strategy.population - self.factors
+        carried, losses = workers.share(score, state.state, count, chunk, self.mesh)
+        if self.factors:  # only the last child is formed, so only its loss is exact, and it alone may win
+            last = self.clip(self.strategy.average(self._flat(state)))
+            losses = jnp.append(losses, self._rescored(state._replace(params=last)).loss)
+            new = self.update(state, losses, lambda _: last[None])._replace(state=carried)
+        else:
+            new = self.update(state, losses, children)._replace(state=carried)
         if not self.rescores:
             return new
         rescored = self._rescored(new)
         return rescored if self.noisy or carried else new._replace(aux=rescored.aux)
+
+    def _scorer(self, state: State) -> Any:
+        return self.strategy.centre(self._flat(state)) if self.factors else workers.Whole()
+
+    def _drawn(self, state: State, indices: Indices) -> Any:
+        """The children, in the form that the `_scorer` takes."""
+        if self.factors:
+            return self.strategy.moves(self._flat(state), indices)
+        return self.flattener.unravel(self.children(state, indices))
 
     def _rescored(self, state: State) -> State:
         """Score the best so far, with the key and the user's state that the coming generation will share."""
@@ -133,7 +162,7 @@ class Search(NamedTuple):
             generation=state.generation + 1, step=rms(new.centre - state.centre), losses=losses
         )
 
-        among = strategy.candidates if self.noisy else slice(None)
+        among = self.candidates
         if not losses[among].size:
             return new._replace(params=self.flattener.rounded(new.centre))
         best = jnp.arange(strategy.population, dtype=jnp.int32)[among][losses[among].argmin()]
@@ -168,7 +197,6 @@ class Search(NamedTuple):
             raise TypeError(
                 f"{self.kind.__name__}.{method} must return a state, such as state._replace(centre=...)"
             )
-        centre, scale = (
-            jnp.broadcast_to(x, old.centre.shape).astype(old.centre.dtype) for x in (new.centre, new.scale)
-        )
-        return old._replace(centre=self.clip(centre), scale=scale, memory=new.memory)
+        centre = jnp.broadcast_to(new.centre, old.centre.shape).astype(old.centre.dtype)
+        scale = new.scale if self.factors else jnp.broadcast_to(new.scale, centre.shape)
+        return old._replace(centre=self.clip(centre), scale=scale.astype(centre.dtype), memory=new.memory)

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ffbjax import checkpoint, checks
+from ffbjax.checkpoint.digests import ADDED
 from ffbjax.search import moves, shape
 from ffbjax.search.control import Control, Decision, Evidence, Flag, Scalar
 from ffbjax.search.flat import Vector
-from ffbjax.search.generation import Children
+from ffbjax.search.generation import Children, Search
+from ffbjax.search.lowrank.strategy import LowRank
 from ffbjax.search.state import FlatState, Indices, Losses
 from ffbjax.search.strategy import Strategy
 
@@ -23,6 +25,8 @@ PROBES = (0, -1, 1, -0.5)  # along the drift: the centre, its average, the point
 ALL_PROBES = 11  # the least population that can spare more than two children for them
 LINEAR = 0.7  # the spread of the pairs' sums over that of their differences, below which mirroring is a waste
 SURELY_LINEAR, MIRRORED_EVERY = 0.2, (32, 8)  # a success rate, and generations above it and below
+FEWEST_RANKED = 16  # children, for moves of low rank to be chosen unasked
+HIGHEST_RANK = 1024
 TRAVELS = 1.5, 3.0  # the magnitude of one entry of the path, if the whole path is straight and if not
 
 
@@ -73,11 +77,15 @@ class Mirrored(Strategy):
         bounds: `(low, high)` or None, as for any `Strategy`. Children are clipped to them.
         rate: The centre's step at the start. None chooses one to suit the mutations.
         sigma: The mutations' root mean square at the start. None finds it in the first few generations.
+        rank: The rank of each child's move of a matrix, so that `minimize` need not form the children; or 0
+            for the moves above. None chooses 1 where that pays, and else 0. A search with a rank has
+            [rules of its own](../low-rank.md).
     """
 
     population: int = 256
     rate: float | None = None
     sigma: float | None = None
+    rank: int | None = dataclasses.field(default=None, metadata=ADDED)
 
     traced = ("sigma", "rate")
 
@@ -87,6 +95,18 @@ class Mirrored(Strategy):
         for name in self.traced:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, checks.real(name, value, 0, strict=True))
+        if self.rank is not None:
+            object.__setattr__(self, "rank", checks.integer("rank", self.rank, 0, HIGHEST_RANK))
+        if self.rank:
+            checks.integer("with a rank, population", self.population, 4)
+
+    def _suited(self, search: Search) -> Strategy:
+        if self.rank == 0 or (
+            self.rank is None and (search.score is None or self.population < FEWEST_RANKED)
+        ):
+            return self
+        low_rank = LowRank.of(self, search)
+        return low_rank if self.rank or low_rank.pays(search.score, search.mesh) else self
 
     @property
     def pairs(self) -> int:

@@ -63,7 +63,7 @@ def estimate(
         dtype: Of the results.
     """
     count = _columns(len(gaps))
-    ranks = _centred_ranks(jnp.stack([abs(gaps), means])).astype(dtype) / len(gaps)
+    ranks = centred_ranks(jnp.stack([abs(gaps), means])).astype(dtype) / len(gaps)
     # Ranks become the quantiles of a normal distribution, so an even slope loses almost nothing by them.
     scores = jax.lax.erf_inv(jnp.stack([jnp.sign(gaps).astype(dtype) * (ranks[0] + 1) / 2, ranks[1]]))
     slope, height = scores / jnp.maximum(2 * jnp.linalg.norm(scores, axis=1, keepdims=True), 1e-9)
@@ -79,7 +79,7 @@ def _columns(pairs: int) -> int:
     return 1 << (pairs - 1).bit_length()
 
 
-def _centred_ranks(values: Float[Array, "rows pairs"]) -> Array:
+def centred_ranks(values: Float[Array, "rows pairs"]) -> Array:
     """For each value, how many in its row are lower, less how many are higher."""
     if values.shape[1] <= MOST_COMPARED:
         own, other = values[:, :, None], values[:, None]

@@ -27,7 +27,7 @@ class FlatState(NamedTuple):
 
     centre: Vector
     """What the next children are mutations of. It begins as the start."""
-    scale: Vector
+    scale: Float[Array, " #size"]
     """A length that suits each parameter: four times the mean magnitude of its leaf at the start, or half
     the width of its bounds if that is less. A strategy may keep the size of its mutations here."""
     memory: Any
@@ -89,7 +89,7 @@ class State(NamedTuple):
     generation: Int[Array, ""]
     seed: UInt32[Array, " 2"]
     centre: Vector
-    scale: Vector
+    scale: Float[Array, " #size"]
     memory: Any
     step: Any = None
     losses: Any = None

@@ -38,6 +38,8 @@ class Strategy(abc.ABC):
     traced: ClassVar[tuple[str, ...]] = ()
     """The float fields that the methods see as JAX scalars, so that changing them compiles nothing."""
 
+    _factors: ClassVar[bool] = False  # see `lowrank`
+
     def __post_init__(self) -> None:
         object.__setattr__(
             self, "population", checks.integer("population", self.population, 1, checks.INT32_MAX)
@@ -74,6 +76,10 @@ class Strategy(abc.ABC):
         If there are none, the best is the centre.
         """
         return slice(None)
+
+    def _suited(self, search: Search) -> "Strategy":
+        """The strategy that does the work on this problem."""
+        return self
 
     def init(self, key: PRNGKeyArray, params: PyTree, loss: ArrayLike) -> State:
         """Start at `params`, whose loss is `loss`."""
@@ -130,19 +136,19 @@ class Strategy(abc.ABC):
         if [x.shape for x in stacked] != (shapes := [(self.population, *x.shape) for x in model.weights]):
             raise ValueError(f"children must be those that ask gave, with float leaves of shapes {shapes}")
 
-        tell = functools.partial(
-            _tell, Search.of(self, model), state._replace(params=model.weights, remainder=None), stacked
-        )
+        search, old = Search.of(self, model), state._replace(params=model.weights, remainder=None)
+        tell = functools.partial(_tell, search, old, stacked)
         if traced:
             parent = (state.loss, state.remainder) if parent_loss is None else (parent_loss, 0.0)
-            new, found = tell(losses, *(checks.array("parent_loss", x) for x in parent))
+            new, _, found = tell(losses, *(checks.array("parent_loss", x) for x in parent))
         else:
             exact = precision.join(state.loss, state.remainder)
             exact = exact if parent_loss is None else precision.on_host("parent_loss", parent_loss)
             both, dtype = np.append(losses, exact), state.loss.dtype
             stand_ins = precision.stand_ins_on_host(both, dtype)
-            new, found = tell(stand_ins[:-1], stand_ins[-1], None)
-            (loss, remainder), rounded = precision.split(both.min(), dtype), precision.rounded(losses, dtype)
+            new, order, found = tell(stand_ins[:-1], stand_ins[-1], None)
+            lowest = losses[np.asarray(order)][search.candidates].min(initial=exact)
+            (loss, remainder), rounded = precision.split(lowest, dtype), precision.rounded(losses, dtype)
             new = new._replace(loss=loss, remainder=remainder, losses=jax.device_put(rounded))
         if not (isinstance(found, jax.core.Tracer) or found):
             raise ValueError(
@@ -188,8 +194,8 @@ def _ask(search: Search, state: State) -> list[Array]:
 @compiled
 def _tell(
     search: Search, state: State, children: list[Array], losses: Array, parent: Array, remainder: Any
-) -> tuple[State, Array]:
-    """The next state, and whether the children are those that were drawn."""
+) -> tuple[State, Array, Array]:
+    """The next state, where each child is among these, and whether the children are those that were drawn."""
     flattener, dtype, (state, drawn_here) = search.flattener, state.loss.dtype, _current(search, state)
     order, found = jnp.arange(len(losses), dtype=jnp.int32), jnp.bool(True)
     if drawn_here:
@@ -211,4 +217,4 @@ def _tell(
     )
     best, loss, centre = (jnp.where(found, x, jnp.nan) for x in (new.params, loss, new.centre))
     new = new._replace(loss=loss, remainder=remainder, centre=centre, losses=losses.astype(dtype))
-    return new._replace(params=flattener.unravel(best)), found
+    return new._replace(params=flattener.unravel(best)), order, found

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray, Shaped
+from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 
 from ffbjax import checks
 from ffbjax.run.devices import Mesh, everywhere
-from ffbjax.run.tracing import Traced, type_of
-from ffbjax.search.flat import Flattener
+from ffbjax.run.tracing import Traced, equations, type_of
 from ffbjax.search.state import Indices
 
 HOST_MEMORY = 256 * 2**20  # bytes for one chunk of children, on a device that does not report its memory
@@ -24,9 +23,20 @@ PROBES = (4, 8)  # the numbers of children whose memory is measured
 Scores = tuple[list[Array], Shaped[Array, " chunk"]]  # the leaves of children's new states, and their losses
 
 
-def each(score: Traced, state: list[Array], children: list[Array], key: PRNGKeyArray) -> Scores:
+Scorer = Callable[[Traced, list[Array], PyTree, PRNGKeyArray], Any]
+"""A pytree of what the children share, which applies the loss to a state, one child and a key."""
+
+
+class Whole(NamedTuple):
+    """The `Scorer` of children that are formed."""
+
+    def __call__(self, score: Traced, *args: Any) -> Any:
+        return score(*args)
+
+
+def each(scorer: Scorer, score: Traced, state: list[Array], children: PyTree, key: PRNGKeyArray) -> Scores:
     """Score every child, all with the same state and key."""
-    states, records = jax.vmap(score.__call__, (None, 0, None))(state, children, key)
+    states, records = jax.vmap(lambda child: scorer(score, state, child, key))(children)
     return states, records.loss
 
 
@@ -82,22 +92,33 @@ def _changed(old: Array, change: Array) -> Array:
     return (old.astype(int) + jnp.round(change).astype(int)).astype(old.dtype)
 
 
-def chunk(score: Traced, flattener: Flattener, count: int, mesh: Mesh) -> int:
-    """How many of `count` children one device can score at once.
+def chunk(scorer: Scorer, score: Traced, child: PyTree, count: int, mesh: Mesh) -> int:
+    """How many of `count` children one device can score at once. `child` has the types of a batch of one.
 
     The compiler's plan is asked for a few children only: a GPU's autotuner allocates what it compiles.
     """
-    count = -(-count // (1 if mesh is None else mesh.size))
-    child, memory = sum(flattener.sizes) * flattener.dtype.itemsize, checks.device_memory()
-    budget = memory // SHARE_OF_MEMORY if memory else HOST_MEMORY
-    count = count if memory else min(count, max(CACHED // child, FEWEST_CACHED))
-    drawn = 2 * child  # as a vector, and again as leaves
-    naive = sum(map(_bytes_made, score.code.equations()))  # what a child would take, were no memory reused
+    count, memory = -(-count // (1 if mesh is None else mesh.size)), checks.device_memory()
+    probes, extra = [_scoring(scorer, score, child, n, mesh) for n in PROBES], PROBES[1] - PROBES[0]
+    few, more = ([*map(_bytes_made, equations(probe.jaxpr.jaxpr))] for probe in probes)
+    size, shared = _bytes(child), _bytes(scorer)
+    # Children that share their weights are mostly activations, and each chunk of them reads those weights.
+    activations = max(b - a for a, b in zip(few, more, strict=False)) // extra if shared else 0
+    budget = memory // SHARE_OF_MEMORY if memory else max(HOST_MEMORY, shared)
+    if not memory:
+        count = min(count, max(max(CACHED, shared) // max(size, activations), FEWEST_CACHED))
+    drawn = 2 * size  # as a vector, and again as leaves
+    naive = (sum(more) - sum(few)) / extra  # what a child would take, were no memory reused
     if count == 1 or count * (drawn + 4 * naive) <= budget:
         return count
-    few, more = (_scratch(score, flattener, children, mesh) for children in PROBES)
-    slope = (more - few) / (PROBES[1] - PROBES[0])
-    return max(1, min(count, int(budget / (drawn + (slope if slope > 0 else more / PROBES[1])))))
+    less, most = map(_scratch, probes)
+    scratch = (
+        max((most - less) / extra, 2 * activations) or most / PROBES[1]
+    )  # shared arrays can hide a slope
+    return max(1, min(count, int(budget / (drawn + scratch))))
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(x.size * max(x.dtype.itemsize, 4) for x in jax.tree.leaves(tree))
 
 
 def _bytes_made(equation: Any) -> int:
@@ -111,16 +132,16 @@ def _bytes_made(equation: Any) -> int:
     )
 
 
-def _scratch(score: Traced, flattener: Flattener, count: int, mesh: Mesh) -> int:
-    children = [
-        jax.ShapeDtypeStruct((count, *shape), dtype)
-        for shape, dtype in zip(flattener.shapes, flattener.dtypes, strict=True)
-    ]
-    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-    scoring = everywhere(lambda constants, *args: each(Traced(constants, score.code), *args), mesh)
-    program = jax.jit(scoring).lower(
-        [*map(type_of, score.constants)], score.code.result_type[0], children, type_of(key)
+def _scoring(scorer: Scorer, score: Traced, child: PyTree, count: int, mesh: Mesh) -> Any:
+    """The trace of `each` for so many children."""
+    children = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), child)
+    key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
+    scoring = everywhere(
+        lambda scorer, constants, *args: each(scorer, Traced(constants, score.code), *args), mesh
     )
-    quickly: Any = {"xla_backend_optimization_level": 0}
-    plan: Any = program.compile(quickly).memory_analysis()
-    return plan.temp_size_in_bytes
+    shared = jax.tree.map(type_of, (scorer, score.constants))
+    return jax.jit(scoring).trace(*shared, score.code.result_type[0], children, key)
+
+
+def _scratch(scoring: Any) -> int:
+    return scoring.lower().compile({"xla_backend_optimization_level": 0}).memory_analysis().temp_size_in_bytes

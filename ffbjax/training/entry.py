@@ -12,7 +12,7 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ffbjax import checks
-from ffbjax.run import driver
+from ffbjax.run import driver, tracing
 from ffbjax.run.loop import Plan
 from ffbjax.run.loss import Loss
 from ffbjax.run.model import Model
@@ -117,7 +117,7 @@ def fit(
         period=period,
         last=on_batches_of(rest, start)[0] if (rest := samples % batch_size) else None,
         # Inside a loop, XLA's CPU compiler runs a convolution's gradient as naive code, many times slower.
-        stepwise=any(equation.primitive is jax.lax.conv_general_dilated_p for equation in code.equations()),
+        stepwise=any(x.primitive is jax.lax.conv_general_dilated_p for x in tracing.equations(code.jaxpr)),
     )
     return driver.run(
         plan,

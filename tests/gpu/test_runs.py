@@ -1,5 +1,8 @@
 """Searches and training, as compiled for H100s."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -55,6 +58,39 @@ def test_a_generation_is_few_kernels_and_never_waits_for_the_host(cards, one, ba
     assert generation.all_turns == ([] if backend_name else [net.depth])
     assert besides <= 40, "\n".join(generation.kernels)
     assert program.collectives == ["all-gather"] * (cards.count > 1)
+
+
+def test_16384_children_of_a_plain_model_are_never_formed(four):
+    def loss(params, tokens):
+        def layer(x, w):
+            return x + jax.nn.gelu(x @ w["up"] + w["bias"][None]) @ w["down"], None
+
+        x, _ = jax.lax.scan(layer, params["embedding"][tokens], params["layers"])
+        return jax.nn.logsumexp(x @ params["embedding"].T, 1).mean()
+
+    def run(key, params, tokens):
+        options = {
+            "strategy": search.Mirrored(population=16384),
+            "mesh": four.mesh,
+            "generations": GENERATIONS,
+        }
+        key = jax.random.wrap_key_data(key)
+        return search.minimize(loss, params, key=key, args=(tokens,), throw=False, **options).params
+
+    layers = {
+        "up": four.array(30, 576, 3072),
+        "bias": four.array(30, 3072),
+        "down": four.array(30, 3072, 576),
+    }
+    params = {"embedding": four.array(49152, 576), "layers": layers}
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))  # that of SmolLM2-135M
+    program = four.compile(run, four.like(KEY), params, four.array(32, dtype="int32"))
+    shapes = [[*map(int, shape.split(","))] for shape in re.findall(r"\bf32\[([\d,]+)\]", program.text)]
+    assert max(map(math.prod, shapes)) < 16 * size  # the logits of a chunk
+    assert program.scratch < 6 * 4 * size + checks.device_memory() / 8
+    (gathered,) = re.findall(r"f32\[([\d,]+)\]\S*\)? all-gather(?:-start)?\(", program.text)
+    assert math.prod(map(int, gathered.split(","))) == 16384
+    assert program.collectives == ["all-gather"] and not program.main.waits_for_host
 
 
 def test_a_run_that_can_stop_waits_once_a_generation(one):

@@ -1,0 +1,52 @@
+"""The loss of one child that is given as factors, and the leaves that this has to form."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from ffbjax.run import devices, tracing
+from ffbjax.search.lowrank.factored import Factored, Term
+from ffbjax.search.lowrank.interpreter import Interpreter
+from ffbjax.search.lowrank.moves import is_matrix
+
+
+class Centre(NamedTuple):
+    """What the children share. Called as `workers.each` does, it scores one."""
+
+    leaves: list[Array]
+    bounds: list[tuple[Array, Array] | None]
+
+    def __call__(
+        self, score: tracing.Traced, state: list[Array], moves: list[Term], key: PRNGKeyArray
+    ) -> Any:
+        return self._score(Interpreter(), score, state, moves, key)
+
+    def formed(self, score: tracing.Traced, moves: list[Term], mesh: devices.Mesh) -> dict[int, str]:
+        """Why, for the index of each leaf that scoring forms. Only the types of arrays are read."""
+        interpreter, key = Interpreter(), jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
+
+        def run(centre: Centre, constants: list[Array], *args: Any) -> Any:
+            return centre._score(interpreter, tracing.Traced(constants, score.code), *args)
+
+        arguments = self, score.constants, score.code.result_type[0], moves, key
+        jax.eval_shape(devices.everywhere(run, mesh), *jax.tree.map(tracing.type_of, arguments))
+        return interpreter.formed
+
+    def _score(
+        self,
+        interpreter: Interpreter,
+        score: tracing.Traced,
+        state: list[Array],
+        moves: list[Term],
+        key: Array,
+    ) -> Any:
+        weights = []
+        for index, (leaf, term, bounds) in enumerate(zip(self.leaves, moves, self.bounds, strict=True)):
+            child: Any = Factored(leaf, [term], frozenset([index]))
+            if bounds is not None or not is_matrix(leaf.shape):
+                reason = "it has bounds" if bounds else "it has fewer than two axes"
+                (child,) = interpreter.form([child], reason)
+            weights.append(child if bounds is None else jnp.clip(child, *bounds))
+        return interpreter(score, state, weights, key)
