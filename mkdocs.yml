@@ -18,6 +18,7 @@ nav:
       - docs/training.md
       - docs/search.md
       - docs/strategies.md
+      - docs/low-rank.md
       - docs/reinforcement-learning.md
       - docs/runs.md
       - docs/models.md

@@ -20,7 +20,6 @@ from ffbjax.run.loss import Loss
 from ffbjax.run.model import Model
 from ffbjax.run.stopping import Convergence, threshold
 from ffbjax.search import identity
-from ffbjax.search.flat import Flattener
 from ffbjax.search.generation import Search
 from ffbjax.search.lowrank.strategy import LowRank
 from ffbjax.search.mirrored import Mirrored
@@ -117,9 +116,9 @@ def minimize(
 
     wrapped = Loss(loss, Model.split(params), state, noisy, has_aux)
     args = _as_data(args)
-    (score, carried), weights = _trace(wrapped, args, mesh), wrapped.model.weights
-    how = {"score": score, "noisy": bool(noisy), "chunk": chunk, "mesh": mesh}
-    search = Search.of(strategy, wrapped.model, check_start=True, **how)
+    search, weights = Search.of(strategy, wrapped.model, check_start=True), wrapped.model.weights
+    score, carried = _trace(wrapped, args, mesh)
+    search = search._replace(score=score, noisy=bool(noisy), chunk=chunk, mesh=mesh).using(strategy)
     pure = tracing.is_traced(search, weights, carried, key, target)
     if not (pure or type(strategy).__module__.startswith("ffbjax.")):
         search = search._replace(version=identity.version(search))
@@ -160,7 +159,7 @@ def formed_leaves(
 ) -> dict[str, str]:
     """The leaves that `minimize` would form for every child, by path, each with the reason. Nothing is run.
 
-    The others are [moved by factors](../low-rank.md). The arguments are those of `minimize`.
+    The others are moved by factors; see docs/low-rank.md. The arguments are those of `minimize`.
 
     >>> params = {"w": jnp.ones((200, 200)), "b": jnp.ones(200)}
     >>> formed_leaves(lambda p: jnp.sum(jnp.ones(200) @ p["w"] + p["b"]), params)
@@ -170,7 +169,8 @@ def formed_leaves(
     if not isinstance(strategy, Mirrored):
         raise TypeError(f"only search.Mirrored leaves any leaf unformed, so pass one, not {strategy!r}")
     wrapped = Loss(loss, Model.split(params), state, noisy, has_aux)
-    search = Search.of(strategy, wrapped.model, score=_trace(wrapped, _as_data(args), None)[0])
+    search = Search.of(strategy, wrapped.model)
+    search = search._replace(score=_trace(wrapped, _as_data(args), None)[0]).using(strategy)
     reasons = LowRank.of(strategy, search).formed(search.score, None)
     if not search.factors:
         why = "rank is 0" if strategy.rank == 0 else "low rank would not pay here; Mirrored(rank=1) forces it"
@@ -200,8 +200,7 @@ def _trace(loss: Loss, args: tuple[Any, ...], mesh: devices.Mesh) -> tuple[traci
         raise TypeError(
             "state is averaged over the children, and keys have no mean; pass noisy=True for a key"
         )
-    flattener = Flattener.of(loss.model)
-    weights = [*map(jax.ShapeDtypeStruct, flattener.shapes, flattener.dtypes)]
+    weights = [*map(tracing.type_of, loss.model.weights)]
     key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
     return loss.trace(score, {"args": args, "carried": loss.model.carried}, state, weights, key, mesh=mesh)
 

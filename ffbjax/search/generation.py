@@ -40,17 +40,20 @@ class Search(NamedTuple):
     version: Hashable = None  # of a strategy whose code the user may have changed
 
     @classmethod
-    def of(cls, strategy: Any, model: Model, *, check_start: bool = False, **options: Any) -> "Search":
+    def of(cls, strategy: Any, model: Model, *, check_start: bool = False) -> "Search":
         flattener = Flattener.of(model)
         limits = bounds.limits(strategy.bounds, model, flattener, check_start=check_start)
-        search = cls(type(strategy), {}, flattener, *limits, **options)
-        strategy = strategy._suited(search)
+        return cls(type(strategy), {}, flattener, *limits).using(strategy)
+
+    def using(self, strategy: Any) -> "Search":
+        """With the strategy as it suits this problem, which may depend on the `score`."""
+        strategy, dtype = strategy._suited(self), self.flattener.dtype
         fields = vars(strategy) | {"bounds": None}  # they are in its state, so new ones compile nothing
         for name in strategy.traced:
             if (value := fields[name]) is not None:
                 traced = isinstance(value, jax.core.Tracer)
-                fields[name] = value.astype(flattener.dtype) if traced else flattener.dtype.type(value)
-        return search._replace(kind=type(strategy), fields=fields)
+                fields[name] = value.astype(dtype) if traced else dtype.type(value)
+        return self._replace(kind=type(strategy), fields=fields)
 
     @property
     def strategy(self) -> Any:

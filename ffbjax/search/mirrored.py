@@ -79,7 +79,7 @@ class Mirrored(Strategy):
         sigma: The mutations' root mean square at the start. None finds it in the first few generations.
         rank: The rank of each child's move of a matrix, so that `minimize` need not form the children; or 0
             for the moves above. None chooses 1 where that pays, and else 0. A search with a rank has
-            [rules of its own](../low-rank.md).
+            rules of its own; see docs/low-rank.md.
     """
 
     population: int = 256
@@ -101,9 +101,9 @@ class Mirrored(Strategy):
             checks.integer("with a rank, population", self.population, 4)
 
     def _suited(self, search: Search) -> Strategy:
-        if self.rank == 0 or (
-            self.rank is None and (search.score is None or self.population < FEWEST_RANKED)
-        ):
+        # A subclass may have rules of its own, which must not be passed over unasked.
+        open_to_it = type(self) is Mirrored and search.score is not None and self.population >= FEWEST_RANKED
+        if not (open_to_it if self.rank is None else self.rank):
             return self
         low_rank = LowRank.of(self, search)
         return low_rank if self.rank or low_rank.pays(search.score, search.mesh) else self

@@ -188,6 +188,19 @@ def test_low_rank_is_chosen_where_it_pays(loss, shape, options, reason):
     assert reason in formed[""] if reason else formed == {}
 
 
+def test_a_subclass_keeps_its_own_rules():
+    assert search.formed_leaves(layer, np.zeros((256, 128)), strategy=type("Mine", (search.Mirrored,), {})())
+
+
+def test_float64_is_searched_in_float64():
+    def loss(w):
+        return jnp.mean((np.float64(X) @ w - np.float64(X) @ (np.float64(GOAL) / 3)) ** 2)
+
+    with jax.enable_x64():
+        result = solve(loss, np.float64(START["w"]), generations=3000, target=1e-20)
+    assert result.status == Status.TARGET and result.params.dtype == np.float64
+
+
 def test_an_ffb_net_is_searched_as_ever():
     net = ffbjax.FFBNet(in_dim=2, out_dim=1, depth=4, width=4096)
     params = {name: np.zeros(shape) for name, shape in net.shapes.items()}
