@@ -46,7 +46,7 @@ class Identity(NamedTuple):
 
 
 def describe(identity: Identity) -> dict[str, Any]:
-    """The entries of a file that `check` reads, but for the probes."""
+    """The entries of a file that the two checks below read, but for the probes."""
     functions = {
         name: {
             "form": digest(re.sub(r"dense<[^>]*>", "", function.code.text)),

@@ -30,9 +30,14 @@ def _is_whole(node: Any) -> bool:
     return _is_nnx(node) or isinstance(node, getattr(sys.modules.get("equinox.nn"), "State", ()))
 
 
+def key_names(path: tuple[Any, ...]) -> tuple[str, ...]:
+    """A path in a pytree, whether through attributes, keys or indices."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
 def _are_statistics(paths: list[tuple[Any, ...]]) -> list[bool]:
     """Whether each path leads into one of Linen's `COLLECTIONS`."""
-    names = [tuple(jax.tree_util.keystr((key,), simple=True) for key in path) for path in paths]
+    names = [*map(key_names, paths)]
     variables = {path[:i] for path in names for i, name in enumerate(path) if name == "params"}
     return [any(x in COLLECTIONS and path[:i] in variables for i, x in enumerate(path)) for path in names]
 

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from ffbjax import checkpoint, checks
 from ffbjax.checkpoint.digests import digest
-from ffbjax.run.model import Model
+from ffbjax.run.model import Model, key_names
 from ffbjax.search.flat import Flattener
 
 
@@ -98,13 +98,9 @@ def limits(
 
 def _for_each_leaf(end: PyTree, paths: list[tuple[Any, ...]], default: float) -> list[np.ndarray]:
     """Each leaf's part of a pytree that is like the params, or like a prefix of them. None is no bound."""
-
-    def names(path: tuple[Any, ...]) -> tuple[str, ...]:
-        return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-
-    wanted = {names(path): path for path in paths}
-    parts = jax.tree.leaves_with_path(end, lambda path, node: node is None or names(path) in wanted, True)
-    given = {names(path): part for path, part in parts}
+    wanted = {key_names(path): path for path in paths}
+    parts = jax.tree.leaves_with_path(end, lambda path, node: node is None or key_names(path) in wanted, True)
+    given = {key_names(path): part for path, part in parts}
     found = []
     for name, path in wanted.items():
         if not (prefixes := [name[:length] for length in range(len(name) + 1) if name[:length] in given]):

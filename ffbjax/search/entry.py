@@ -24,6 +24,7 @@ from ffbjax.search.generation import Search
 from ffbjax.search.lowrank.strategy import LowRank
 from ffbjax.search.mirrored import Mirrored
 from ffbjax.search.result import Result, report
+from ffbjax.search.state import KEY_TYPE
 from ffbjax.search.strategy import Strategy
 
 GENERATIONS = 1000
@@ -201,8 +202,9 @@ def _trace(loss: Loss, args: tuple[Any, ...], mesh: devices.Mesh) -> tuple[traci
             "state is averaged over the children, and keys have no mean; pass noisy=True for a key"
         )
     weights = [*map(tracing.type_of, loss.model.weights)]
-    key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
-    return loss.trace(score, {"args": args, "carried": loss.model.carried}, state, weights, key, mesh=mesh)
+    return loss.trace(
+        score, {"args": args, "carried": loss.model.carried}, state, weights, KEY_TYPE, mesh=mesh
+    )
 
 
 def _reseeded(stream: PRNGKeyArray, key: PRNGKeyArray) -> PRNGKeyArray:

@@ -1,7 +1,7 @@
 """What tells one search from another: for its file, and for the cache of programs."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -38,16 +38,19 @@ def of(
     if any(callable(x) and not isinstance(x, type) for x in jax.tree.leaves(search.fields)):  # as in optax
         functions["strategy"] = _trace_strategy(search)
 
+    def points(state: State) -> Iterator[np.ndarray]:
+        """One at a time, as each is a copy of the parameters."""
+        yield np.asarray(state.params)
+        yield (origin := np.asarray(first.params))
+        waves = np.arange(origin.size) + 0.5
+        for turn in range(1, 5):
+            near = origin + np.cos(turn * waves) * (np.abs(origin) + 0.01) / 2
+            yield np.clip(near, search.low, search.high).astype(origin.dtype)
+
     def probe(state: State, generation: int) -> list[Probe]:
-        origin, waves = np.asarray(first.params), np.arange(first.params.size) + 0.5
-        near = [origin + np.cos(turn * waves) * (np.abs(origin) + 0.01) / 2 for turn in range(1, 5)]
-        points = [
-            np.asarray(state.params),
-            origin,
-            *np.clip(near, search.low, search.high).astype(origin.dtype),
-        ]
         loss = functools.partial(_try, score, search.flattener, *jax.device_get((state.state, first.seed)))
-        return [Probe.of_losses([loss(x, np.int32(generation + i)) for i, x in enumerate(points)])]
+        losses = [np.asarray(loss(x, np.int32(generation + i))) for i, x in enumerate(points(state))]
+        return [Probe.of_losses(losses)]
 
     def params(state: State) -> PyTree:
         return model.join(search.flattener.leaves(state.params))

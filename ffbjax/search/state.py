@@ -15,6 +15,7 @@ from ffbjax.search.flat import Flattener, Vector
 Indices = Int[Array, " chunk"]
 Losses = Float[Array, " population"]
 CHILDREN, NOISE = range(2)  # what a generation's keys are for
+KEY_TYPE = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))  # and their type
 
 
 def generation_key(seed: UInt32[Array, " 2"], generation: Int[Array, ""], purpose: int) -> PRNGKeyArray:

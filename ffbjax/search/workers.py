@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 from ffbjax import checks
 from ffbjax.run.devices import Mesh, everywhere
 from ffbjax.run.tracing import Traced, equations, type_of
-from ffbjax.search.state import Indices
+from ffbjax.search.state import KEY_TYPE, Indices
 
 HOST_MEMORY = 256 * 2**20  # bytes for one chunk of children, on a device that does not report its memory
 SHARE_OF_MEMORY = 8  # one part in this many, on a device that does
@@ -111,9 +111,8 @@ def chunk(scorer: Scorer, score: Traced, child: PyTree, count: int, mesh: Mesh) 
     if count == 1 or count * (drawn + 4 * naive) <= budget:
         return count
     less, most = map(_scratch, probes)
-    scratch = (
-        max((most - less) / extra, 2 * activations) or most / PROBES[1]
-    )  # shared arrays can hide a slope
+    # Shared arrays can hide the slope.
+    scratch = max((most - less) / extra, 2 * activations) or most / PROBES[1]
     return max(1, min(count, int(budget / (drawn + scratch))))
 
 
@@ -135,12 +134,11 @@ def _bytes_made(equation: Any) -> int:
 def _scoring(scorer: Scorer, score: Traced, child: PyTree, count: int, mesh: Mesh) -> Any:
     """The trace of `each` for so many children."""
     children = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), child)
-    key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
     scoring = everywhere(
         lambda scorer, constants, *args: each(scorer, Traced(constants, score.code), *args), mesh
     )
     shared = jax.tree.map(type_of, (scorer, score.constants))
-    return jax.jit(scoring).trace(*shared, score.code.result_type[0], children, key)
+    return jax.jit(scoring).trace(*shared, score.code.result_type[0], children, KEY_TYPE)
 
 
 def _scratch(scoring: Any) -> int:

@@ -60,7 +60,7 @@ class Interpreter:
 
         if not any(isinstance(operand, Factored) for operand in operands):
             return bind(*operands)
-        name = bind.__name__ = primitive.name
+        name = primitive.name
         reason = f"{name} needs it whole, at {source_info_util.summarize(equation.source_info)}"
         with contextlib.suppress(DoesNotFactorError):
             if name in CALLS:

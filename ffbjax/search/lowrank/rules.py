@@ -139,17 +139,22 @@ def _cast(bind: Bind, x: Factored, *, new_dtype: Any, **_: Any) -> Factored:
     return x.mapped(bind(x.base), lambda factor: factor.astype(wide))
 
 
-@rule("mul", "div", "neg")
+@rule("mul", "neg")
 def _scale(bind: Bind, *operands: Any, **_: Any) -> Factored:
     x, *others = sorted(operands, key=lambda operand: not isinstance(operand, Factored))
     _require(all(not isinstance(other, Factored) and np.size(other) == 1 for other in others))
-    _require(x is operands[0] or bind.__name__ == "mul")
 
     def scaled(value: Array) -> Array:
         return bind(*(value if operand is x else operand for operand in operands))
 
     gain = scaled(jnp.ones_like(x.base, shape=(1,) * x.base.ndim))[None].astype(x.one.dtype)
     return Factored(scaled(x.base), [[*term, gain] for term in x.terms], x.leaves)
+
+
+@rule("div")
+def _divide(bind: Bind, x: Any, divisor: Any, **_: Any) -> Factored:
+    _require(not isinstance(divisor, Factored))
+    return _scale(bind, x, divisor)
 
 
 @rule("broadcast_in_dim")

@@ -10,6 +10,7 @@ from ffbjax.run import devices, tracing
 from ffbjax.search.lowrank.factored import Factored, Term
 from ffbjax.search.lowrank.interpreter import Interpreter
 from ffbjax.search.lowrank.moves import is_matrix
+from ffbjax.search.state import KEY_TYPE
 
 
 class Centre(NamedTuple):
@@ -25,12 +26,12 @@ class Centre(NamedTuple):
 
     def formed(self, score: tracing.Traced, moves: list[Term], mesh: devices.Mesh) -> dict[int, str]:
         """Why, for the index of each leaf that scoring forms. Only the types of arrays are read."""
-        interpreter, key = Interpreter(), jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
+        interpreter = Interpreter()
 
         def run(centre: Centre, constants: list[Array], *args: Any) -> Any:
             return centre._score(interpreter, tracing.Traced(constants, score.code), *args)
 
-        arguments = self, score.constants, score.code.result_type[0], moves, key
+        arguments = self, score.constants, score.code.result_type[0], moves, KEY_TYPE
         jax.eval_shape(devices.everywhere(run, mesh), *jax.tree.map(tracing.type_of, arguments))
         return interpreter.formed
 

@@ -63,6 +63,10 @@ class LowRank(Strategy):
         return self.population - 2
 
     @property
+    def first_sigma(self) -> float:
+        return FIRST_SIGMA if self.sigma is None else self.sigma
+
+    @property
     def candidates(self) -> slice:
         return slice(-1, None)
 
@@ -103,16 +107,11 @@ class LowRank(Strategy):
 
     def start(self, state: FlatState) -> FlatState:
         first = functools.partial(jnp.array, dtype=state.centre.dtype)
-        sigma = first(FIRST_SIGMA if self.sigma is None else self.sigma)
-        step = first(
-            jnp.minimum(FIRST_STEP, LEAST_STEP * math.sqrt(self.mutants) * sigma)
-            if self.rate is None
-            else self.rate
-        )
+        sigma = first(self.first_sigma)
         memory = {
             "units": state.scale[np.minimum(self.flattener.starts, len(state.scale) - 1)],
             "sigma": sigma,
-            "step": step,
+            "step": first(self._least_step(sigma)),
             "share": first(1),  # of the way from the best to the centre, at which the average lies
             "heat": first(1),  # halves whenever the centre has to go back
             "age": first(0),  # steps taken
@@ -134,12 +133,9 @@ class LowRank(Strategy):
         heat = jnp.where(lost, memory["heat"] / 2, memory["heat"])
 
         sigma, root = memory["sigma"], math.sqrt(self.mutants)
-        first = FIRST_SIGMA if self.sigma is None else self.sigma
-        least = jnp.minimum(FIRST_STEP, LEAST_STEP * root * sigma)
-        least = least if self.rate is None else self.rate * jnp.minimum(sigma / first, 1)
         vote = jnp.where(here == average, 0, jnp.where(here < average, VOTE, -VOTE)) * trust
         step = jnp.minimum(memory["step"] * jnp.exp(vote) * heat / memory["heat"], MOST_STEP * root * sigma)
-        step = jnp.maximum(step, least * heat * lax.rsqrt(1 + age / COOLING))
+        step = jnp.maximum(step, self._least_step(sigma) * heat * lax.rsqrt(1 + age / COOLING))
 
         # Ranks become the quantiles of a normal distribution.
         weights = -lax.erf_inv(centred_ranks(mutants[None])[0].astype(dtype) / self.mutants)
@@ -148,7 +144,7 @@ class LowRank(Strategy):
 
         change = jnp.where(successes < HOPELESS, -math.log(2), SUCCESS_GAIN * (successes - SUCCESS_RATE))
         change = jnp.where(lost, 0, jnp.where(flat, PLATEAU_GROWTH, change))
-        largest = jnp.maximum(jnp.maximum(jnp.where(flat, 1, FIRST_SIGMA), first), step)
+        largest = jnp.maximum(jnp.maximum(jnp.where(flat, 1, FIRST_SIGMA), self.first_sigma), step)
         behind = jnp.where(average < state.loss, 1, 1 - memory["share"]) * (1 - 1 / (1 + WINDOW * age))
         limits = jnp.finfo(dtype)
         new = {
@@ -160,6 +156,12 @@ class LowRank(Strategy):
         }
         centre = jnp.where(lost, state.best, state.centre + move)
         return self._remembering(state._replace(centre=centre), memory | new)
+
+    def _least_step(self, sigma: Array) -> Array:
+        """Before any cooling. It is also the first."""
+        if self.rate is None:
+            return jnp.minimum(FIRST_STEP, LEAST_STEP * math.sqrt(self.mutants) * sigma)
+        return self.rate * jnp.minimum(sigma / self.first_sigma, 1)
 
     def _remembering(self, state: FlatState, memory: dict[str, Any]) -> FlatState:
         """`scale` is only the root mean square of the mutations, to save a copy of the parameters."""
