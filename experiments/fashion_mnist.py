@@ -26,6 +26,7 @@ from tuning import climb
 from ffbjax import FFBNet, fit
 from ffbjax.local import Fields
 
+FOLDER = Path("/usr/share/datasets/fashion-mnist")
 BATCH = 128
 SMOOTHING = 0.05  # of the labels
 SEEDS = 5
@@ -163,7 +164,7 @@ def draw(scores: dict[Entry, list[float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist", help="its folder")
+    parser.add_argument("--data", type=Path, default=FOLDER, help="its folder")
     kept = Path(tempfile.gettempdir(), "ffbjax-fashion-mnist.jsonl")
     parser.add_argument(
         "--results", type=Path, default=kept, help="keeps finished runs; delete it to start afresh"

@@ -1,5 +1,7 @@
 """Ordinary Flax models, which know nothing of ffbjax."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
@@ -7,11 +9,12 @@ from jax import Array
 
 class MLP(nn.Module):
     widths: tuple[int, ...]
+    activation: Callable[[Array], Array] = nn.relu
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for width in self.widths[:-1]:
-            x = nn.relu(nn.Dense(width)(x))
+            x = self.activation(nn.Dense(width)(x))
         return nn.Dense(self.widths[-1])(x)
 
 

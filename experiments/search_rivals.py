@@ -1,72 +1,47 @@
-"""The methods that search_peers.py compares, behind one interface."""
+"""Tune evosax's algorithms for each task and budget, and keep the best one's results in search_rivals.json.
 
+Tasks that are already in that file are skipped, so several processes can share the work.
+"""
+
+import argparse
+import functools
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from evosax import algorithms
 from evosax.core.optimizer import clipup
 from jax import Array
-from search_tasks import Task
+from search_tasks import TASKS
+from search_tasks.task import Task
+from tuning import climb
 
-from ffbjax import search
-
-
-class Method(NamedTuple):
-    run: Callable[..., Array]  # (task, key, **settings) -> the cost at the end
-    # For each setting, the values to try; the first is used until the setting's turn comes.
-    choices: dict[str, tuple[float, ...]]
+RESULTS = Path(__file__).with_suffix(".json")
+BUDGETS = {"short": 16, "middle": 4, "long": 1}  # what a task's generations are divided by
+SEEDS, TUNING_SEEDS = range(9), range(100, 103)
 
 
-def ours(kind: type[search.Strategy], population: int | None = None) -> Method:
-    def run(task: Task, key: Array) -> Array:
-        strategy = kind(population=population or task.population, bounds=task.bounds)
-        result = search.minimize(
-            task.loss,
-            task.start(key),
-            key=jax.random.fold_in(key, 1),
-            generations=task.evaluations // strategy.population,
-            strategy=strategy,
-            noisy=task.test is not None,
-        )
-        return task.test(result.params) if task.test else result.loss
+class Rungs(NamedTuple):
+    """Each setting's place on a ladder."""
 
-    return Method(run, {})
-
-
-def peer(build: Callable[..., tuple[Any, Any]], **choices: tuple[float, ...]) -> Method:
-    """An evosax algorithm. On a fixed loss, its mean is scored each generation too, at no charge."""
-
-    def run(task: Task, key: Array, *, bounded: float, **settings: float) -> Array:
-        start, key = task.start(key), jax.random.fold_in(key, 1)
-        generations = task.evaluations // task.population
-        algorithm, params = build(task.population, start, generations, **settings)
-
-        def generation(state: Any, key: Array) -> tuple[Any, Array | None]:
-            children, state = algorithm.ask(key, state, params)
-            noise = [jax.random.fold_in(key, 1)] if task.test else []
-            losses = jax.vmap(lambda child: task.loss(child, *noise))(children)
-            state, _ = algorithm.tell(key, children, losses, state, params)
-            if task.bounds:
-                state = state.replace(mean=jnp.where(bounded, jnp.clip(state.mean, *task.bounds), state.mean))
-            return state, None if task.test else jnp.fmin(
-                state.best_fitness, task.loss(algorithm.get_mean(state))
-            )
-
-        keys = jax.random.split(key, generations)
-        last, costs = jax.lax.scan(generation, algorithm.init(key, start, params), keys)
-        return task.test(algorithm.get_mean(last)) if costs is None else jnp.nanmin(costs)  # type: ignore[misc]
-
-    return Method(run, choices | {"bounded": (0, 1)})
+    sigma: int = 0
+    rate: int = 0
+    clipup: int = 0
 
 
 def annealed_adam(rate: float, steps: int) -> optax.GradientTransformation:
-    return optax.chain(optax.adam(optax.cosine_decay_schedule(1.0, steps), b2=0.99), optax.scale(rate))
+    def schedule(step: Array) -> Array:
+        return rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2
+
+    return optax.adam(schedule, b2=0.99)
 
 
-def open_es(population: int, start: Any, generations: int, rate: float, sigma: float) -> tuple[Any, Any]:
+def open_es(population: int, start: Any, generations: int, sigma: float, rate: float) -> tuple[Any, Any]:
     algorithm = algorithms.Open_ES(
         population,
         start,
@@ -77,7 +52,7 @@ def open_es(population: int, start: Any, generations: int, rate: float, sigma: f
 
 
 def pgpe(
-    population: int, start: Any, generations: int, rate: float, sigma: float, use_clipup: float
+    population: int, start: Any, generations: int, sigma: float, rate: float, use_clipup: int
 ) -> tuple[Any, Any]:
     """With Adam or its own ClipUp, whose rate is a whole step's length and so is set ten times higher."""
     adam, own = annealed_adam(rate, generations), clipup(learning_rate=10 * rate, max_velocity=20 * rate)
@@ -99,26 +74,88 @@ def sep_cma_es(population: int, start: Any, generations: int, sigma: float) -> t
     return algorithm, algorithm.default_params.replace(std_init=sigma)
 
 
-def adam(task: Task, key: Array, *, rate: float, steps: int = 5000) -> Array:
-    """The true gradient, for scale."""
-    optimizer, start = annealed_adam(rate, steps), task.start(key)
-
-    def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], Array]:
-        params, state = carry
-        cost, gradient = jax.value_and_grad(task.loss)(params)
-        updates, state = optimizer.update(gradient, state)
-        return (optax.apply_updates(params, updates), state), cost
-
-    return jnp.nanmin(jax.lax.scan(step, (start, optimizer.init(start)), length=steps)[1])
-
-
-RATES, SIGMAS = (0.1, 0.01, 0.03, 0.3), (0.3, 0.03, 0.1, 1.0)
-METHODS = {
-    "Mirrored": ours(search.Mirrored),
-    "HillClimb": ours(search.HillClimb, 1),
-    "OpenES": peer(open_es, rate=RATES, sigma=SIGMAS),
-    "PGPE": peer(pgpe, sigma=(0.1, 0.03, 0.3, 1.0), rate=(0.03, 0.01, 0.1, 0.3), use_clipup=(0, 1)),
-    "SNES": peer(snes, sigma=SIGMAS, rate=(1.0, 0.5, 2.0)),
-    "Sep-CMA-ES": peer(sep_cma_es, sigma=SIGMAS),
-    "Adam": Method(adam, {"rate": RATES}),
+# Each peer, and its settings at some rungs.
+PEERS: dict[str, tuple[Callable[..., Any], Callable[[Rungs], tuple[float, ...]]]] = {
+    "OpenES": (open_es, lambda at: (0.1 * 3.0**at.sigma, 0.05 * 2.0**at.rate)),
+    "PGPE": (pgpe, lambda at: (0.1 * 3.0**at.sigma, 0.05 * 2.0**at.rate, at.clipup % 2)),
+    "SNES": (snes, lambda at: (0.1 * 2.0**at.sigma, 2.0**at.rate)),
+    "Sep-CMA-ES": (sep_cma_es, lambda at: (0.1 * 2.0**at.sigma,)),
 }
+
+
+def keys(seed: Any) -> Array:
+    """For the start, and for the search."""
+    return jax.random.split(jax.random.key(seed))
+
+
+def final_cost(task: Task, build: Callable[..., Any], seed: int, generations: int, *settings: float) -> Array:
+    """On a fixed loss the mean is scored each generation too, at no charge. Bounds do not bind a peer."""
+    start_key, key = keys(seed)
+    start = task.start(start_key)
+    algorithm, params = build(task.population, start, generations, *settings)
+
+    def generation(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        (state, best), (own, noise) = carry, jax.random.split(jax.random.fold_in(key, index))
+        children, state = algorithm.ask(own, state, params)
+        losses = jax.vmap(lambda child: task.loss(child, *[noise] * bool(task.test)))(children)
+        state, _ = algorithm.tell(own, children, losses, state, params)
+        if not task.test:
+            best = jnp.fmin(best, jnp.fmin(state.best_fitness, task.loss(algorithm.get_mean(state))))
+        return state, best
+
+    last, best = jax.lax.fori_loop(0, generations, generation, (algorithm.init(key, start, params), jnp.inf))
+    return jnp.nan_to_num(task.test(algorithm.get_mean(last)) if task.test else best, nan=1e30, posinf=1e30)
+
+
+def best_peers(task: Task) -> dict[str, dict[str, Any]]:
+    """For each budget, the peer of the lowest median among the two that do best in tuning."""
+    programs = {
+        name: jax.jit(functools.partial(final_cost, task, build)) for name, (build, _) in PEERS.items()
+    }
+    rungs, results = dict.fromkeys(PEERS, Rungs()), {}
+
+    @functools.cache
+    def cost(name: str, seed: int, generations: int, *settings: float) -> float:
+        return float(programs[name](seed, generations, *settings))
+
+    def costs(name: str, generations: int, at: Rungs, seeds: range) -> list[float]:
+        return [cost(name, seed, generations, *PEERS[name][1](at)) for seed in seeds]
+
+    def score(name: str, generations: int, at: Rungs) -> float:
+        return -float(np.log(np.maximum(costs(name, generations, at, TUNING_SEEDS), 1e-30)).mean())
+
+    for budget, divisor in BUDGETS.items():
+        generations = task.generations // divisor
+        for name, here in rungs.items():
+            scored = functools.partial(score, name, generations)
+            if budget != "long":  # a climb alone would stall on a plateau
+                here = max((here._replace(sigma=here.sigma + leap) for leap in (0, -2, 2, 4)), key=scored)
+            rungs[name] = climb(scored, here, 0.002)
+        finalists = sorted(PEERS, key=lambda name: -score(name, generations, rungs[name]))[:2]
+        found = {name: costs(name, generations, rungs[name], SEEDS) for name in finalists}
+        name = min(found, key=lambda name: np.median(found[name]))
+        results[budget] = {
+            "peer": name,
+            "settings": [float(f"{value:.3g}") for value in PEERS[name][1](rungs[name])],
+            "costs": [float(f"{value:.5g}") for value in found[name]],
+        }
+    return results
+
+
+def read() -> dict[str, dict[str, dict[str, Any]]]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    for name in parser.parse_args().tasks:
+        if name not in read():
+            found = best_peers(TASKS[name]())
+            lines = (f"{json.dumps(task)}: {json.dumps(x)}" for task, x in (read() | {name: found}).items())
+            RESULTS.write_text("{\n" + ",\n".join(sorted(lines)) + "\n}\n")
+            print(name, *(f"{x['peer']} {np.median(x['costs']):.4g}" for x in found.values()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -5,6 +5,7 @@ from ffbjax.search.evosax import from_evosax
 from ffbjax.search.hill_climb import HillClimb
 from ffbjax.search.mirrored import Mirrored
 from ffbjax.search.result import Result
+from ffbjax.search.rollout import Moments, episodes
 from ffbjax.search.state import FlatState, Info, State
 from ffbjax.search.strategy import Strategy
 
@@ -13,9 +14,11 @@ __all__ = [
     "HillClimb",
     "Info",
     "Mirrored",
+    "Moments",
     "Result",
     "State",
     "Strategy",
+    "episodes",
     "formed_leaves",
     "from_evosax",
     "minimize",

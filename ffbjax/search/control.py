@@ -1,122 +1,176 @@
-"""How `Mirrored` finds the size of its mutations and of its step. Levels and changes are logarithms."""
+"""The rules that size `Mirrored`'s mutations and steps. docs/strategies.md gives each one's worth.
+
+A level is the natural logarithm of a size over its first value.
+"""
 
 import math
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
 
-FIRST_SUCCESSES = 0.08  # the first mutations are halved until their success rates add up to this
-PLATEAU, WIDE_PLATEAU = 0.75, 7.0  # a success rate that takes ties, and the level from which they double
-SUCCESS_RATE = 0.35  # above this the mutations are small: on an even slope, half of the children succeed
-SUCCESS_GAIN = 0.3
-PATH_GAIN = 0.1
-STRAIGHT = 2.0  # a path's straightness above which the centre is travelling
-PATH_SLACK = 0.1  # straightness within this of a random walk's says nothing
-FAST, SLOW = 0.15, 0.02  # the most growth in a generation, of mutations that are small and of others
-SHORTEST_STEP = -2.5
-LONGEST_IDLE = 3  # windows; after the first of them the step shrinks
-FIRST_WINDOW, WINDOW_GROWTH = 5.0, 0.16  # in generations
-# Mutations stay small only under noise, where a long average pays, and it can take a step that wanders more.
-SMALL_WINDOW_GROWTH, SMALL_VOTE = 0.8, 0.5
+FLAT = 0.75  # the share of the mutants that tie with the centre on a plateau
+REACH = 8  # scales, up to which σ grows on a plateau
+SKEWED_HALVINGS = 3  # a start beside a wall is skewed at any σ
+SHORTEST_STEP = -4  # in level, from σ's; it only stops the step from sinking while σ cannot follow
 
-SHRINKING, FIRST, GROWING, FOUND = range(4)  # how the search for the first size stands
+
+class Constants(NamedTuple):
+    """All that experiments/search_fit.py fits. It passes traced values in their place."""
+
+    first_sigma: Any = 0.17  # in scales
+    first_step: Any = 0.52  # in σs
+    least_successes: Any = 0.1
+    most_skew: Any = 0.26
+    caution: Any = 1.2  # the fall in the step's level each time that σ is halved
+    vote_gain: Any = 1.35
+    cooling: Any = 0.38
+    delay: Any = 15.0
+    window_growth: Any = 0.17
+    turn_gain: Any = 0.33
+    success_rate: Any = 0.16
+    success_gain: Any = 0.3
+    most_smoothing: Any = 1.1
+    band: Any = 0.6  # of the levels that the success rule may choose for σ
+    smoothing: Any = 0.55
+    plateau_growth: Any = 0.15
+    greed: Any = 0.37
+    friction: Any = 0.04  # 1 less the momentum, at the least
+    friction_by_size: Any = 0.003  # times parameters / pairs
+    ramp: Any = 7.0  # generations, over which the momentum builds up
+    own_gain: Any = 0.12
+    group_gain: Any = 0.15
+    linear: Any = 0.65
 
 
 class Evidence(NamedTuple):
-    """What one generation says about the sizes."""
+    """What one generation's losses say."""
 
-    successes: Scalar  # the share of the mutated children that match or beat the centre
-    rough: Scalar  # the share of the pairs in which both beat it, unless by noise or with a record
-    straddled: Flag  # in nearly every pair, the centre's loss lies between the children's
-    flat: Flag  # all of them tie with the centre
-    behind: Flag  # the centre is worse than the best so far
-    failed: Flag  # its loss is not finite
-    record: Flag  # a child beat the best so far
-    spanned: Flag  # the run has drawn as many pairs as there are parameters
-    vote: Scalar  # 1 if the point ahead matches or beats the centre, less 1 if the running average beats it
-    straightness: Scalar  # the squared length of the centre's recent path, over that of a random walk
+    successes: Scalar  # the share of the mutants that beat the centre, with ties as halves
+    skew: Scalar  # Kelly's, of their losses: from -1 to 1
+    spread: Scalar  # half of their interquartile range
+    vote: Scalar  # 1 if the centre beats its running average, and -1 if it is beaten
+    flat: Flag  # they are on a plateau
+    lost: Flag  # the centre has left the best for a plateau, or for where the loss fails
 
-    @property
-    def by_slope(self) -> Scalar:
-        """The successes that a slope explains."""
-        return self.successes - self.rough
-
-    @property
-    def small(self) -> Flag:
-        return self.by_slope > SUCCESS_RATE
-
-    @property
-    def straight(self) -> Flag:
-        return self.straightness > STRAIGHT
-
-
-class Decision(NamedTuple):
-    """What is to be done after a generation."""
-
-    seeking: Flag  # the first size of the mutations is not yet found
-    change: Scalar  # in their level
-    step: Scalar  # the centre's, as a share of the longest that the mutations allow
-    restart: Flag  # the centre goes back to the best so far
+    @classmethod
+    def of(cls, mutants: Float[Array, " mutants"], centre: Scalar, average: Scalar, best: Scalar) -> Self:
+        dtype, count = mutants.dtype, len(mutants)
+        ordered = jnp.sort(jnp.minimum(mutants, jnp.finfo(dtype).max) / 4)  # so that differences are finite
+        (low, high), (lower, upper), middle = (
+            (ordered[i], ordered[-1 - i]) for i in (count // 10, count // 4, count // 2)
+        )
+        ties = jnp.mean(mutants == centre, dtype=dtype)
+        lost = ((ties == 1) | jnp.isinf(centre)) & (centre > best)
+        return cls(
+            successes=jnp.mean(mutants < centre, dtype=dtype) + ties / 2,
+            skew=jnp.where(high > low, ((high - middle[0]) - (middle[1] - low)) / (high - low), 0),
+            spread=2 * (upper - lower),
+            vote=(centre < average).astype(dtype) - (average < centre).astype(dtype),
+            flat=(ties > FLAT) & ~lost,
+            lost=lost,
+        )
 
 
 class Control(NamedTuple):
-    """The sizes that all parameters share."""
+    """What the rules remember."""
 
-    phase: Int[Array, ""]
-    successes: Scalar  # summed over the generations, up to 1
-    level: Scalar  # of the mutations, from their size at the start
-    step: Scalar  # from the longest that the mutations allow, so never above 0
-    window: Scalar  # generations that the centre's running average spans
-    idle: Scalar  # generations since the last record or small mutation
+    step: Scalar  # the step's level
+    ratio: Scalar  # the first step over the first σ
+    backtracking: Flag
+    successes: Scalar  # summed over the generations
+    setbacks: Scalar  # generations in which the centre did not beat its average
+    reach: Scalar  # σ's highest level on a plateau
 
     @classmethod
-    def first(cls, dtype: Any, *, found: bool) -> Self:
-        zero = jnp.zeros((), dtype)
-        return cls(jnp.int32(FOUND if found else FIRST), zero, zero, zero, zero + FIRST_WINDOW, zero)
+    def first(cls, k: Constants, given: Any, widest: Scalar) -> Self:
+        """`given` has the user's `sigma` and `rate`, and `widest` is the largest unit that they are in."""
+        zero, sigma = jnp.zeros_like(widest), k.first_sigma if given.sigma is None else given.sigma
+        ratio = k.first_step if given.rate is None else given.rate / sigma
+        reach = jnp.log(REACH / sigma) - jnp.minimum(jnp.log(widest), 0)  # a tiny start says nothing of reach
+        return cls(zero, zero + ratio, jnp.bool(given.sigma is None), zero, zero, reach)
 
-    def after(self, seen: Evidence) -> tuple["Control", Decision]:
-        """The next generation's."""
-        successes = jnp.minimum(self.successes + seen.successes, 1)
-        shrink = (self.phase <= FIRST) & (successes < FIRST_SUCCESSES)
-        grow = ((self.phase == FIRST) | (self.phase == GROWING)) & seen.small & seen.straddled
-        doubling = jnp.where((seen.successes > PLATEAU) & (self.level < WIDE_PLATEAU), FAST, math.log(2))
-        step, change = self._tuned(seen)
-        change = jnp.where(shrink, -math.log(2), jnp.where(grow, doubling, change))
-        growth = jnp.where(seen.small, SMALL_WINDOW_GROWTH, WINDOW_GROWTH)
-        idle = jnp.where(seen.record | seen.small | shrink, 0, self.idle + 1)
-        restart = (seen.behind & (seen.flat | seen.failed)) | (idle > LONGEST_IDLE * self.window)
-        control = Control(
-            phase=jnp.where(shrink, SHRINKING, jnp.where(grow, GROWING, FOUND)).astype(jnp.int32),
-            successes=successes,
-            level=self.level + change,
-            step=jnp.where(shrink | grow, 0, step),
-            window=jnp.where(shrink | grow, self.window, self.window + growth),
-            idle=jnp.where(restart, 0, idle),
+    def window(self, k: Constants) -> Scalar:
+        """Generations that the centre's running average spans (Polyak and Juditsky, 1992)."""
+        return 1 + k.window_growth * self.setbacks
+
+    def after(
+        self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, widest: Scalar, turn: Scalar
+    ) -> tuple["Control", Scalar]:
+        """The next generation's, and the change in σ's level: `sigma` on average, and `widest` at most."""
+        waits = self.backtracks(k, given, seen, sigma)
+        step = self.step + _two_point(k, seen, self.setbacks) + turn
+        step = jnp.clip(step, sigma + SHORTEST_STEP, sigma + k.band + 1)
+        step, change = jnp.select(
+            [seen.flat, waits],
+            [
+                jnp.array([self.step, 0]) + _sweep(k, widest, self.reach),
+                jnp.array([self.step - (k.caution if given.rate is None else 0), -math.log(2)]),
+            ],
+            jnp.array([step, _success_rule(k, seen, sigma, step)]),
         )
-        # Mutations that are far too large say nothing of the slope, so the centre waits.
-        return control, Decision(shrink | grow, change, jnp.where(shrink, 0, jnp.exp(self.step)), restart)
+        setback = ~(waits | seen.flat) & (seen.vote <= 0)
+        control = self._replace(
+            step=step,
+            backtracking=waits,
+            successes=self.successes + seen.successes,
+            setbacks=self.setbacks + setback.astype(sigma.dtype),
+        )
+        return control, change
 
-    def _tuned(self, seen: Evidence) -> tuple[Scalar, Scalar]:
-        """The next `step` and the change in `level`, once the first size is found."""
-        # An average answers to the step only over its window, so its vote counts for no more.
-        pace = jnp.minimum(1 / self.window, FAST)
-        bend = seen.straightness - jnp.clip(seen.straightness, 1 - PATH_SLACK, 1 + PATH_SLACK)
-        by_path = PATH_GAIN * jnp.where(seen.flat, 1, jnp.minimum(bend, 1))
-        wanted = by_path + pace * jnp.where(seen.small, seen.vote + SMALL_VOTE, seen.vote)
-        stalled = (self.idle > self.window) & ~seen.record & ~seen.small
-        step = self.step + jnp.where(stalled, jnp.minimum(wanted, -pace), wanted)
+    def backtracks(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Flag:
+        """Whether the first σ is halved (compare Armijo, 1966): few mutants succeed, or many fail by far."""
+        skewed = (seen.skew > k.most_skew) & (sigma > (0.5 - SKEWED_HALVINGS) * math.log(2))
+        wanted = (self.successes + seen.successes < k.least_successes) | skewed
+        return wanted & self.backtracking & ((given.rate is None) | (self.ratio <= jnp.exp(sigma)))
 
-        # The mutations follow the success rate, below their starting size, unless the step needs them larger.
-        # Early on, every step looks too short, and a long one would scramble a net before it shows.
-        by_success = SUCCESS_GAIN * (jnp.minimum(seen.by_slope, 0.5) - SUCCESS_RATE)
-        by_success = jnp.minimum(jnp.maximum(by_success, jnp.minimum(by_path, 0) - pace), -self.level)
-        most = jnp.where(seen.small, FAST, jnp.where(seen.spanned, SLOW, 0))
-        # A path that diverges is straight too, so past the starting size only progress earns growth.
-        by_step = jnp.minimum(step, jnp.where((self.level > 0) & seen.behind & ~seen.record, 0, most))
-        # A centre that wants no step at all is at an optimum of the smoothed loss, so the smoothing must go.
-        change = jnp.minimum(jnp.maximum(by_success, by_step), step - SHORTEST_STEP)
-        return jnp.minimum(step - change, 0), change
+    def stride(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Scalar:
+        """This generation's step, in σs. Mutations that are far too large say nothing, so it waits."""
+        return jnp.where(self.backtracks(k, given, seen, sigma), 0, self.ratio * jnp.exp(self.step - sigma))
+
+
+def _two_point(k: Constants, seen: Evidence, setbacks: Scalar) -> Scalar:
+    """The step grows while the centre beats its average (compare Hansen's two-point adaptation, 2008).
+
+    The gain falls with each setback (compare Kesten, 1958). Under noise, the step decays as a power of time.
+    """
+    return (k.vote_gain * seen.vote - k.cooling) / (k.delay + setbacks)
+
+
+def hypergradient(k: Constants, direction: Array, recent: Array) -> Scalar:
+    """The step grows while new directions agree with the recent ones (Baydin and others, 2018).
+
+    The cube mutes the slight disagreement of a step that is long but useful.
+    """
+    norms = jnp.linalg.norm(direction) * jnp.linalg.norm(recent)
+    cosine = jnp.where(jnp.isfinite(norms) & (norms > 0), jnp.sum(direction * recent) / norms, 0)
+    return k.turn_gain * cosine**3
+
+
+def _success_rule(k: Constants, seen: Evidence, sigma: Scalar, step: Scalar) -> Scalar:
+    """Rechenberg's (1973), within a band about the step. Alone, it would shrink σ to nothing on a kink.
+
+    The band sinks more slowly than the step, so that the loss stays smoothed.
+    """
+    wanted = sigma + k.success_gain * (jnp.minimum(seen.successes, 0.5) - k.success_rate)
+    highest = step + jnp.clip(-k.smoothing * step, 0, k.most_smoothing)
+    return jnp.clip(wanted, highest - k.band, highest) - sigma
+
+
+def _sweep(k: Constants, widest: Scalar, reach: Scalar) -> Scalar:
+    """On a plateau σ grows up to its reach, and then starts again from its first size."""
+    return jnp.where(widest > reach, -widest, k.plateau_growth)
+
+
+def with_improvements(
+    k: Constants, weights: Float[Array, " mutants"], mutants: Array, centre: Scalar, seen: Evidence
+) -> Float[Array, " mutants"]:
+    """Weights of norm 1 that also count how far a mutant beats the centre. Ranks would hide a rare reward."""
+    gains = jnp.maximum(jnp.nan_to_num(centre / 2 - mutants / 2, posinf=0), 0)
+    unit = jnp.maximum(jnp.maximum(gains.max(), seen.spread / 2), jnp.finfo(gains.dtype).tiny)
+    squares, usual = (gains / unit) ** 2, jnp.clip(seen.spread / 2 / unit, 1e-3, 1) ** 2
+    weights = usual * math.sqrt(len(weights)) * weights + k.greed * (squares - squares.mean())
+    return weights / jnp.maximum(jnp.linalg.norm(weights), 1e-12)

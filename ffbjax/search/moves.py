@@ -51,23 +51,31 @@ def of_children(columns: Columns, indices: Indices, pairs: int, dtype: Any) -> F
     return jnp.where(negative, -lengths, lengths)
 
 
-def estimate(
-    columns: Columns, gaps: Float[Array, " pairs"], means: Float[Array, " pairs"], dtype: Any
-) -> tuple[Vector, Vector]:
-    """The downhill direction and the curvature, each of variance 1 if the losses are mere noise.
+def _gaps_and_means(losses: Float[Array, " children"]) -> tuple[Array, Array]:
+    """Of each pair. Two failures tie."""
+    plus, minus = losses.reshape(-1, 2).T
+    return jnp.where(plus == minus, 0, minus - plus), plus / 2 + minus / 2
 
-    Args:
-        columns: Those that the children were drawn with.
-        gaps: The loss of each pair's second child, less that of its first.
-        means: The mean loss of each pair.
-        dtype: Of the results.
-    """
-    count = _columns(len(gaps))
-    ranks = centred_ranks(jnp.stack([abs(gaps), means])).astype(dtype) / len(gaps)
+
+def linear(losses: Float[Array, " children"], limit: Any) -> Bool[Array, ""]:
+    """Whether the pairs' sums vary less than `limit` times as much as their gaps, so mirroring is a waste."""
+    gaps, means = _gaps_and_means(losses)
+    return abs(means - jnp.roll(means, 1)).sum() < limit / math.sqrt(2) * abs(gaps).sum()
+
+
+def weights(losses: Float[Array, " children"]) -> Float[Array, " children"]:
+    """A child's, from the rank of its pair's gap and the rank of its pair's mean. Their norm is 1."""
+    gaps, means = _gaps_and_means(losses)
+    ranks = centred_ranks(jnp.stack([abs(gaps), means])).astype(losses.dtype) / len(gaps)
     # Ranks become the quantiles of a normal distribution, so an even slope loses almost nothing by them.
-    scores = jax.lax.erf_inv(jnp.stack([jnp.sign(gaps).astype(dtype) * (ranks[0] + 1) / 2, ranks[1]]))
+    scores = jax.lax.erf_inv(jnp.stack([jnp.sign(gaps) * (ranks[0] + 1) / 2, ranks[1]]))
     slope, height = scores / jnp.maximum(2 * jnp.linalg.norm(scores, axis=1, keepdims=True), 1e-9)
-    weights = jnp.stack([slope - height, -slope - height], 1).ravel()
+    return jnp.stack([slope - height, -slope - height], 1).ravel()
+
+
+def estimate(columns: Columns, weights: Float[Array, " children"]) -> tuple[Vector, Vector]:
+    """The downhill direction and the curvature, each of variance 1 if the losses are mere noise."""
+    count = _columns(len(weights) // 2)
     sums = wht(jnp.pad(weights, (2 * count, 2 * count - len(weights))), norm="backward")
     # A move is the sum of two entries of H, since the product of two columns is a third.
     sign, length = columns.astype(jnp.int32)

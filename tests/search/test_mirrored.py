@@ -24,8 +24,7 @@ def drawn(seed, size, pairs, one_sided):
 @jax.jit(static_argnums=1)
 def estimated(seed, size, one_sided, losses):
     columns, children = drawn(seed, size, len(losses) // 2, one_sided)
-    plus, minus = losses.reshape(-1, 2).T
-    return children, moves.estimate(columns, minus - plus, (plus + minus) / 2, jnp.float32)
+    return children, moves.estimate(columns, moves.weights(losses))
 
 
 @pytest.mark.parametrize(("size", "pairs"), [(1, 1), (3, 11), (50, 8), (7, moves.MOST_COMPARED + 1)])
@@ -63,16 +62,16 @@ def test_given_sizes_are_the_first_in_their_units(bounds, unit, sigma, rate):
         np.full(2000, 2.0),
     )
     children, state = strategy.ask(strategy.init(KEY, start, 0.0))
-    np.testing.assert_allclose(children[:18:2] + children[1:18:2], 4, atol=1e-4)
-    np.testing.assert_array_equal(children[18:], 2)
+    np.testing.assert_allclose(children[:20:2] + children[1:20:2], 4, atol=1e-4)
+    np.testing.assert_array_equal(children[20:], 2)
     if sigma:
-        assert np.std(children[:18]) == pytest.approx(sigma * unit, rel=0.02)
+        assert np.std(children[:20]) == pytest.approx(sigma * unit, rel=0.02)
     if rate:
-        state = strategy.tell(state, children, np.ones(22) - (np.arange(22) >= 18))  # all too large
+        state = strategy.tell(state, children, np.ones(22) - (np.arange(22) >= 20))  # all too large
         if sigma is None:
             np.testing.assert_array_equal(state.centre, start)
         state = strategy.tell(state, (children := strategy.ask(state)[0]), children[:, 0])
-        assert np.std(state.centre) == pytest.approx(0.19 * rate * unit, rel=0.15)  # momentum's first share
+        assert np.std(state.centre) == pytest.approx(rate * unit, rel=0.2)  # too wide for much momentum
 
 
 def test_a_rate_alone_at_a_sharp_optimum_stays_finite():
@@ -95,7 +94,7 @@ def test_noise_that_children_do_not_share():
 
 
 def _after(generations, losses):
-    """The states before and after some generations of made-up losses, whose last four are the centre's."""
+    """The states before and after some generations of made-up losses, whose last two are the centre's."""
     strategy = search.Mirrored(population=22, sigma=0.3)
     first = state = strategy.init(KEY, START, 0.0)
     for generation in range(generations):
@@ -105,25 +104,32 @@ def _after(generations, losses):
 
 def test_a_centre_that_strays_where_the_loss_fails_goes_back_to_the_best():
     def losses(generation):
-        return 1.0 + np.arange(22) if generation < 3 else np.r_[1.0 + np.arange(18), [np.nan] * 4]
+        return 1.0 + np.arange(22) if generation < 3 else np.r_[1.0 + np.arange(20), [np.nan] * 2]
 
     assert np.abs(_after(3, losses)[1].centre - START).max() > 0.01
     np.testing.assert_array_equal(_after(4, losses)[1].centre, START)
 
 
-def test_on_a_rough_loss_a_high_success_rate_does_not_keep_the_mutations_large():
+def test_mutations_shrink_with_the_step_however_many_succeed():
+    """Most children beat the centre, but so does its average."""
     rng = np.random.default_rng(0)
-    first, last = _after(60, lambda age: np.r_[rng.uniform(1, 2, 18), 1.8, [1.9 if age else 1.8] * 3])
+    first, last = _after(60, lambda _: np.r_[rng.uniform(1, 2, 20), 1.8, 1])
     assert (last.scale < 0.6 * first.scale).all()
 
 
-def test_mutations_shrink_once_even_the_shortest_step_is_too_long():
-    """Half of the children beat the centre, but so does its average, and the point ahead never does."""
+def test_on_a_kink_mutations_do_not_collapse_while_the_centre_gains():
+    """No child beats the centre, but it beats its average."""
     rng = np.random.default_rng(0)
-    first, last = _after(
-        600, lambda _: np.r_[2 + np.outer(rng.normal(0, 0.1, 9), [1, -1]).ravel(), 2, 1, 3, 2]
-    )
-    assert (last.scale < 0.6 * first.scale).all()
+    first, last = _after(60, lambda _: np.r_[rng.uniform(2, 3, 20), 1, 1.5])
+    assert last.scale.max() > 0.3 * first.scale.max()
+
+
+def test_one_rare_reward_outweighs_the_ranks_of_all_the_rest():
+    strategy = search.Mirrored(population=66, sigma=0.1)
+    children, state = strategy.ask(strategy.init(KEY, np.ones(500), 0.0))
+    losses = np.r_[-100, np.random.default_rng(0).random(63), 0.5, 0.5]
+    moved = strategy.tell(state, children, losses).centre - 1
+    assert np.corrcoef(moved, children[0] - 1)[0, 1] > 0.9
 
 
 def test_few_parameters_are_moved_by_many_lengths():
@@ -229,3 +235,29 @@ def test_a_loss_with_nothing_to_find_gives_back_the_start(value):
 def test_the_smallest_populations_work(population):
     strategy = search.Mirrored(population=population)
     assert search.minimize(bowl, START, key=KEY, args=(GOAL,), strategy=strategy).loss < 1e-3
+
+
+def test_a_wide_bowl_is_descended_from_the_first_generations():
+    options = {"key": KEY, "generations": 600, "strategy": search.Mirrored(population=32)}
+    assert search.minimize(lambda x: jnp.sum(x**2), np.ones(20_000), **options).loss <= 14_000
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_when_every_loss_ties_the_mutations_stay_within_reach(rank):
+    strategy = search.Mirrored(population=22, rank=rank)
+    state, furthest = strategy.init(KEY, np.ones((2, 3)), 1.0), []
+    for _ in range(100):
+        children = strategy.ask(state)[0]
+        furthest.append(np.abs(children).max())
+        state = strategy.tell(state, children, np.ones(22))
+    assert 10 < max(furthest) < 150
+
+
+def test_a_small_bowl_in_a_plateau_is_found():
+    def loss(x):
+        return jnp.minimum(1, jnp.sum((x - 2) ** 2) / 0.36)
+
+    def run(key):
+        return search.minimize(loss, jnp.ones(4), key=key, strategy=search.Mirrored(population=32)).loss
+
+    assert np.sum(jax.jit(jax.vmap(run))(jax.random.split(KEY, 16)) < 1e-3) >= 15

@@ -1,9 +1,11 @@
 """The loss of one child that is given as factors, and the leaves that this has to form."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PRNGKeyArray
 
 from ffbjax.run import devices, tracing
@@ -50,4 +52,13 @@ class Centre(NamedTuple):
                 reason = "it has bounds" if bounds else "it has fewer than two axes"
                 (child,) = interpreter.form([child], reason)
             weights.append(child if bounds is None else jnp.clip(child, *bounds))
-        return interpreter(score, state, weights, key)
+        return interpreter(_without_aux(score), state, weights, key)
+
+
+def _without_aux(score: tracing.Traced) -> tracing.Traced:
+    """Only the best's `aux` is kept, so a leaf that nothing else needs whole stays factored."""
+    state, record = score.code.result_type
+    result = state, record._replace(aux=None)
+    used = [index < len(jax.tree.leaves(result)) for index in range(len(score.code.jaxpr.outvars))]
+    jaxpr, _ = dce_jaxpr(score.code.jaxpr, used, instantiate=True)
+    return score._replace(code=dataclasses.replace(score.code, jaxpr=jaxpr, result_type=result))
