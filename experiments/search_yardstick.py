@@ -26,8 +26,7 @@ POINTS = 3  # at which a run is read, each time its length doubles
 
 # The constants that turn each rule off.
 WITHOUT = {
-    "backtracking": {"least_successes": 0, "most_skew": 2},
-    "backtracking on skew": {"most_skew": 2},
+    "backtracking": {"least_successes": 0},
     "two-point adaptation": {"vote_gain": 0},
     "hypergradient": {"turn_gain": 0},
     "success rule": {"success_gain": 0},
@@ -35,8 +34,7 @@ WITHOUT = {
     "plateau sweep": {"plateau_growth": 0},
     "improvement weights": {"greed": 0},
     "momentum": {"friction": 1},
-    "own sizes": {"own_gain": 0},
-    "group sizes": {"group_gain": 0},
+    "own sizes": {"curvature_gain": 0},
     "unmirrored generations": {"linear": 0},
 }
 

@@ -14,7 +14,6 @@ Flag = Bool[Array, ""]
 
 FLAT = 0.75  # the share of the mutants that tie with the centre on a plateau
 REACH = 8  # scales, up to which σ grows on a plateau
-SKEWED_HALVINGS = 3  # a start beside a wall is skewed at any σ
 SHORTEST_STEP = -4  # in level, from σ's; it only stops the step from sinking while σ cannot follow
 
 
@@ -24,7 +23,6 @@ class Constants(NamedTuple):
     first_sigma: Any = 0.17  # in scales
     first_step: Any = 0.52  # in σs
     least_successes: Any = 0.1
-    most_skew: Any = 0.26
     caution: Any = 1.2  # the fall in the step's level each time that σ is halved
     vote_gain: Any = 1.35
     cooling: Any = 0.38
@@ -41,8 +39,7 @@ class Constants(NamedTuple):
     friction: Any = 0.04  # 1 less the momentum, at the least
     friction_by_size: Any = 0.003  # times parameters / pairs
     ramp: Any = 7.0  # generations, over which the momentum builds up
-    own_gain: Any = 0.12
-    group_gain: Any = 0.15
+    curvature_gain: Any = 0.12
     linear: Any = 0.65
 
 
@@ -50,7 +47,6 @@ class Evidence(NamedTuple):
     """What one generation's losses say."""
 
     successes: Scalar  # the share of the mutants that beat the centre, with ties as halves
-    skew: Scalar  # Kelly's, of their losses: from -1 to 1
     spread: Scalar  # half of their interquartile range
     vote: Scalar  # 1 if the centre beats its running average, and -1 if it is beaten
     flat: Flag  # they are on a plateau
@@ -60,15 +56,11 @@ class Evidence(NamedTuple):
     def of(cls, mutants: Float[Array, " mutants"], centre: Scalar, average: Scalar, best: Scalar) -> Self:
         dtype, count = mutants.dtype, len(mutants)
         ordered = jnp.sort(jnp.minimum(mutants, jnp.finfo(dtype).max) / 4)  # so that differences are finite
-        (low, high), (lower, upper), middle = (
-            (ordered[i], ordered[-1 - i]) for i in (count // 10, count // 4, count // 2)
-        )
         ties = jnp.mean(mutants == centre, dtype=dtype)
         lost = ((ties == 1) | jnp.isinf(centre)) & (centre > best)
         return cls(
             successes=jnp.mean(mutants < centre, dtype=dtype) + ties / 2,
-            skew=jnp.where(high > low, ((high - middle[0]) - (middle[1] - low)) / (high - low), 0),
-            spread=2 * (upper - lower),
+            spread=2 * (ordered[-1 - count // 4] - ordered[count // 4]),
             vote=(centre < average).astype(dtype) - (average < centre).astype(dtype),
             flat=(ties > FLAT) & ~lost,
             lost=lost,
@@ -122,9 +114,8 @@ class Control(NamedTuple):
         return control, change
 
     def backtracks(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Flag:
-        """Whether the first σ is halved (compare Armijo, 1966): few mutants succeed, or many fail by far."""
-        skewed = (seen.skew > k.most_skew) & (sigma > (0.5 - SKEWED_HALVINGS) * math.log(2))
-        wanted = (self.successes + seen.successes < k.least_successes) | skewed
+        """Whether the first σ is halved, as too few mutants have succeeded (compare Armijo, 1966)."""
+        wanted = self.successes + seen.successes < k.least_successes
         return wanted & self.backtracking & ((given.rate is None) | (self.ratio <= jnp.exp(sigma)))
 
     def stride(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Scalar:

@@ -30,7 +30,6 @@ class Memory(NamedTuple):
     origin: Scalar  # the mean logarithm of σ at the start
     largest: Scalar  # the largest σ at the start
     control: Control
-    groups: shape.Groups
     columns: moves.Columns | None = None  # this generation's
     one_sided: Flag | None = None  # whether they leave the children unmirrored
     short: Vector | None = None  # this generation's short move
@@ -38,7 +37,7 @@ class Memory(NamedTuple):
 
 # States hold a memory as plain arrays, under a name that must change whenever their meaning does.
 VERSION = "version 3"
-_STRUCTURE: Any = jax.tree.structure(Memory(*[0] * 4, Control(*[0] * 6), shape.Groups(0, 0), 0, 0, 0))  # type: ignore
+_STRUCTURE: Any = jax.tree.structure(Memory(*[0] * 4, Control(*[0] * 6), 0, 0, 0))  # type: ignore
 
 
 @checkpoint.register("search.Mirrored")
@@ -119,7 +118,6 @@ class Mirrored(Strategy):
             origin=jnp.log(scale).mean(),
             largest=scale.max(),
             control=Control.first(k, self, unit.max()),
-            groups=shape.Groups.by_size(jnp.where(half_width > 0, scale, scale.max())),
         )
         key = jax.random.fold_in(state.key(), 0)  # `adapt` uses this generation's own key for the next
         return self._ready(state._replace(scale=scale, memory=memory), key, jnp.bool(False))
@@ -150,10 +148,10 @@ class Mirrored(Strategy):
         state = state._replace(memory=memory._replace(control=control))
         state = _stepped(k, state, direction, stride, self.pairs, seen.lost)
 
-        by_curvature = memory.groups.changes(k, curvature, self.pairs)
+        by_curvature = shape.changes(k, curvature, self.pairs)
         changes = change + jnp.where(memory.one_sided | (stride == 0), 0, by_curvature)
         # On a plateau the smallest sizes grow the most, since they may be what hides the slope.
-        changes += jnp.where(seen.flat, (levels.max() - levels) / 10, 0)
+        changes += jnp.where(seen.flat, (levels.max() - levels) / 3, 0)
         state = _resized(state, changes, sigma + change)
 
         one_sided = memory.one_sided | (moves.linear(mutants, k.linear) & (stride > 0))

@@ -64,11 +64,17 @@ def test_a_search_resumes(tmp_path, name, dtype):
 def test_a_strategy_and_its_state_go_on(version):
     strategy, state, *_ = ffbjax.load(KEPT / f"format-{version}-search.npz")
     assert strategy == BOUNDED and state.generation == 1
-    np.testing.assert_array_equal(strategy.ask(state)[0]["w"][12], state.centre)  # not afresh from its best
+    assert [*state.memory] == ["version 2"]  # of other rules, so it goes on from its best
+    np.testing.assert_array_equal(strategy.ask(state)[0]["w"][-1], state.params["w"])
     for _ in range(200):
         children, state = strategy.ask(state)
         state = strategy.tell(state, children, distance(children))
     np.testing.assert_allclose(state.params["w"], [0.5, 1, 1], atol=0.01)
+
+
+def test_a_policys_moments_open():
+    moments = ffbjax.load(KEPT / "format-3-moments.npz")
+    assert moments.count == 8 and moments.normalize({"x": np.array([3, 3])})["x"].tolist() == [1, 0.25]
 
 
 def test_results_open():
