@@ -34,7 +34,7 @@ WITHOUT = {
     "plateau sweep": {"plateau_growth": 0},
     "improvement weights": {"greed": 0},
     "momentum": {"friction": 1},
-    "own sizes": {"curvature_gain": 0},
+    "separable sizes": {"curvature_gain": 0},
     "unmirrored generations": {"linear": 0},
 }
 

@@ -47,7 +47,8 @@ class LowRank(Strategy):
     def of(cls, mirrored: Any, search: Search) -> Self:
         flattener, finite = search.flattener, np.isfinite(search.low) | np.isfinite(search.high)
         parts = np.split(finite, flattener.starts[1:]) if finite.size > 1 else [finite] * len(flattener.sizes)
-        options = {name: getattr(mirrored, name) for name in ("population", "sigma", "rate", "_constants")}
+        options = {name: getattr(mirrored, name) for name in ("population", "sigma", "rate")}
+        options["_constants"] = mirrored._constants._replace(cooling=mirrored._constants.ranked_cooling)
         bounded = tuple(bool(part.any()) for part in parts)
         return cls(flattener=flattener, bounded=bounded, rank=mirrored.rank or 1, **options)
 
