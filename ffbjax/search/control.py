@@ -26,7 +26,6 @@ class Constants(NamedTuple):
     caution: Any = 1.2  # the fall in the step's level each time that σ is halved
     vote_gain: Any = 1.35
     cooling: Any = 0.38
-    ranked_cooling: Any = 0.15  # in its place, for moves of low rank
     delay: Any = 15.0
     window_growth: Any = 0.17
     turn_gain: Any = 0.33

@@ -66,7 +66,8 @@ class Mirrored(Strategy):
         rate: The centre's step at the start. None chooses one to suit the mutations.
         sigma: The mutations' root mean square at the start. None finds it in the first few generations.
         rank: The rank of each child's move of a matrix, so that `minimize` need not form the children; or 0
-            for the moves above. None chooses 1 where that pays, and else 0. See docs/low-rank.md.
+            for the moves above. None chooses 1 where that pays, and else 0. A search with a rank has
+            rules of its own; see docs/low-rank.md.
     """
 
     population: int = 256

@@ -250,7 +250,7 @@ def test_when_every_loss_ties_the_mutations_stay_within_reach(rank):
         children = strategy.ask(state)[0]
         furthest.append(np.abs(children).max())
         state = strategy.tell(state, children, np.ones(22))
-    assert 10 < max(furthest) < 150
+    assert 3 < max(furthest) < 150
 
 
 def test_a_small_bowl_in_a_plateau_is_found():

@@ -1,4 +1,4 @@
-"""The search that `Mirrored` becomes on a model of large matrices. See docs/low-rank.md."""
+"""The search that `Mirrored` becomes on a model of large matrices. docs/low-rank.md explains its rules."""
 
 import dataclasses
 import functools
@@ -13,7 +13,6 @@ from jaxtyping import Array, Float
 
 from ffbjax.run.devices import Mesh
 from ffbjax.run.tracing import Traced
-from ffbjax.search.control import Constants, Control, Evidence, hypergradient, with_improvements
 from ffbjax.search.flat import Flattener, Vector
 from ffbjax.search.generation import Children, Search
 from ffbjax.search.lowrank import moves
@@ -24,6 +23,15 @@ from ffbjax.search.state import FlatState, Indices, Losses
 from ffbjax.search.strategy import Strategy
 
 FEWEST_FACTORED = 2**15  # parameters, for low rank to be chosen unasked
+
+# Sizes are in units of each leaf's `scale`, and changes are logarithms.
+FIRST_SIGMA, FIRST_STEP = 0.1, 0.025
+SUCCESS_RATE, SUCCESS_GAIN, HOPELESS = 0.35, 0.5, 0.02  # below the last, σ halves
+PLATEAU_GROWTH = 0.3
+LEAST_STEP, MOST_STEP = 0.04, 0.3  # in σs, times the root of the number of mutants
+VOTE = 0.1
+COOLING = 50  # steps, after which the least step falls as the root of their number
+WINDOW = 0.06  # of the running average, as a share of the steps so far
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +46,6 @@ class LowRank(Strategy):
     rank: int
     sigma: float | None
     rate: float | None
-    _constants: Constants
 
     traced = ("sigma", "rate")
     _factors = True
@@ -48,7 +55,6 @@ class LowRank(Strategy):
         flattener, finite = search.flattener, np.isfinite(search.low) | np.isfinite(search.high)
         parts = np.split(finite, flattener.starts[1:]) if finite.size > 1 else [finite] * len(flattener.sizes)
         options = {name: getattr(mirrored, name) for name in ("population", "sigma", "rate")}
-        options["_constants"] = mirrored._constants._replace(cooling=mirrored._constants.ranked_cooling)
         bounded = tuple(bool(part.any()) for part in parts)
         return cls(flattener=flattener, bounded=bounded, rank=mirrored.rank or 1, **options)
 
@@ -58,7 +64,7 @@ class LowRank(Strategy):
 
     @property
     def first_sigma(self) -> float:
-        return self._constants.first_sigma if self.sigma is None else self.sigma
+        return FIRST_SIGMA if self.sigma is None else self.sigma
 
     @property
     def candidates(self) -> slice:
@@ -101,12 +107,14 @@ class LowRank(Strategy):
 
     def start(self, state: FlatState) -> FlatState:
         first = functools.partial(jnp.array, dtype=state.centre.dtype)
-        units = state.scale[np.minimum(self.flattener.starts, len(state.scale) - 1)]
+        sigma = first(self.first_sigma)
         memory = {
-            "units": units,
-            "sigma": first(self.first_sigma),
+            "units": state.scale[np.minimum(self.flattener.starts, len(state.scale) - 1)],
+            "sigma": sigma,
+            "step": first(self._least_step(sigma)),
             "share": first(1),  # of the way from the best to the centre, at which the average lies
-            "control": [*Control.first(self._constants, self, units.max())],
+            "heat": first(1),  # halves whenever the centre has to go back
+            "age": first(0),  # steps taken
         }
         return self._remembering(state, memory)
 
@@ -116,29 +124,44 @@ class LowRank(Strategy):
         return jnp.where(indices[:, None] == self.population - 1, self.average(state)[None], mutants)
 
     def adapt(self, state: FlatState, losses: Losses, children: Children) -> FlatState:
-        k, memory, mutants, (centre, average) = self._constants, state.memory, losses[:-2], losses[-2:]
-        control, seen = Control(*memory["control"]), Evidence.of(mutants, centre, average, state.loss)
-        sigma = jnp.log(memory["sigma"] / self.first_sigma)
+        memory, dtype, mutants, (here, average) = state.memory, state.centre.dtype, losses[:-2], losses[-2:]
+        ties = jnp.mean(mutants == here, dtype=dtype)
+        successes = jnp.mean(mutants < here, dtype=dtype) + ties / 2
+        trust = jnp.minimum(successes / SUCCESS_RATE, 1)  # while σ is far too large, the centre waits
+        age, flat = memory["age"] + trust, ties > 0.5
+        lost = flat & (here > state.loss)  # the centre has strayed onto a plateau, or to where the loss fails
+        heat = jnp.where(lost, memory["heat"] / 2, memory["heat"])
+
+        sigma, root = memory["sigma"], math.sqrt(self.mutants)
+        vote = jnp.where(here == average, 0, jnp.where(here < average, VOTE, -VOTE)) * trust
+        step = jnp.minimum(memory["step"] * jnp.exp(vote) * heat / memory["heat"], MOST_STEP * root * sigma)
+        step = jnp.maximum(step, self._least_step(sigma) * heat * lax.rsqrt(1 + age / COOLING))
 
         # Ranks become the quantiles of a normal distribution.
-        scores = -lax.erf_inv(centred_ranks(mutants[None])[0].astype(losses.dtype) / self.mutants)
-        weights = with_improvements(
-            k, scores / jnp.maximum(jnp.linalg.norm(scores), 1e-9), mutants, centre, seen
-        )
-        weights *= control.stride(k, self, seen, sigma)
+        weights = -lax.erf_inv(centred_ranks(mutants[None])[0].astype(dtype) / self.mutants)
+        weights *= trust * step / sigma / jnp.maximum(jnp.linalg.norm(weights), 1e-9)
         move = moves.weighted_sum(functools.partial(self.moves, state), weights, self.shapes)
-        turn = hypergradient(k, move, state.centre - state.best)
-        control, change = control.after(k, self, seen, sigma, sigma, turn)
 
-        behind = jnp.where(average < state.loss, 1, 1 - memory["share"]) * (1 - 1 / control.window(k))
-        limits = jnp.finfo(losses.dtype)
+        change = jnp.where(successes < HOPELESS, -math.log(2), SUCCESS_GAIN * (successes - SUCCESS_RATE))
+        change = jnp.where(lost, 0, jnp.where(flat, PLATEAU_GROWTH, change))
+        largest = jnp.maximum(jnp.maximum(jnp.where(flat, 1, FIRST_SIGMA), self.first_sigma), step)
+        behind = jnp.where(average < state.loss, 1, 1 - memory["share"]) * (1 - 1 / (1 + WINDOW * age))
+        limits = jnp.finfo(dtype)
         new = {
-            "sigma": jnp.clip(memory["sigma"] * jnp.exp(change), limits.eps, math.sqrt(limits.max)),
+            "sigma": jnp.clip(sigma * jnp.exp(change), limits.eps, largest),
+            "step": jnp.minimum(step, math.sqrt(limits.max)),
             "share": 1 - behind,
-            "control": [*control],
+            "heat": jnp.maximum(heat, limits.eps),
+            "age": age,
         }
-        moved = jnp.where(seen.lost, state.best, state.centre + move)
-        return self._remembering(state._replace(centre=moved), memory | new)
+        centre = jnp.where(lost, state.best, state.centre + move)
+        return self._remembering(state._replace(centre=centre), memory | new)
+
+    def _least_step(self, sigma: Array) -> Array:
+        """Before any cooling. It is also the first."""
+        if self.rate is None:
+            return jnp.minimum(FIRST_STEP, LEAST_STEP * math.sqrt(self.mutants) * sigma)
+        return self.rate * jnp.minimum(sigma / self.first_sigma, 1)
 
     def _remembering(self, state: FlatState, memory: dict[str, Any]) -> FlatState:
         """`scale` is only the root mean square of the mutations, to save a copy of the parameters."""

@@ -79,12 +79,12 @@ def test_a_move_has_its_rank_and_uncorrelated_entries_of_size_sigma():
 def test_the_step_follows_the_normal_scores_of_the_childrens_ranks(block, monkeypatch):
     monkeypatch.setattr(moves, "BLOCK", block)
     count, start = 133 + bool(block), RANDOM.normal(size=(2, 3, 1, 4)).astype(np.float32)
-    strategy = search.Mirrored(population=count + 2, rank=2, sigma=0.1, rate=0.01)
+    strategy = search.Mirrored(population=count + 2, rank=2, rate=0.01)
     children, state = strategy.ask(strategy.init(KEY, start, 0.5))
     losses = RANDOM.random(count)
     scores = -stats.norm.ppf((stats.rankdata(losses) - 0.5) / count)
     expected = np.tensordot(scores / np.linalg.norm(scores), children[:-2] - start[None], 1) * 0.01 / 0.1
-    state = strategy.tell(state, children, [*losses, 0, 0])  # none beats the centre, so only ranks count
+    state = strategy.tell(state, children, [*losses, 0.5, 0.5])
     assert_close(state.info.centre - start, expected, rtol=0.02)
 
 
@@ -113,7 +113,7 @@ def test_a_start_at_the_optimum_or_on_a_plateau_stays_finite():
     assert_close(solve(start=best, args=(GOAL,), generations=1500).params, best)
     flat = solve(lambda params: 0 * error(params), generations=1500)
     assert_identical((flat.params, flat.info.centre), (START, START))
-    assert flat.info.sigma < 11
+    assert flat.info.sigma == pytest.approx(1)
 
 
 def test_the_centre_comes_back_from_where_the_loss_fails():
@@ -163,7 +163,7 @@ def test_a_sweep_over_sigma_under_vmap():
         return solve(strategy=search.Mirrored(population=24, rank=2, sigma=sigma), generations=1).info.losses
 
     narrow, wide = jax.jit(jax.vmap(run))(jnp.array([0.001, 0.1]))
-    assert_close(wide, run(0.1))
+    assert_close(wide, solve(generations=1).info.losses)
     assert 50 < wide.std() / narrow.std() < 200
 
 
