@@ -15,6 +15,9 @@ from tests.search.problems import GOAL, KEY, START, noisy_spike, spike
 from tests.trees import assert_close, assert_identical
 
 
+pytestmark = pytest.mark.optimised  # as the workers below are, whose rounding a long run would magnify
+
+
 def mesh_of(*shape, kind=jax.sharding.AxisType.Explicit):
     return jax.make_mesh(shape, tuple("abc"[: len(shape)]), (kind,) * len(shape))
 
