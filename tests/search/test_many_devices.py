@@ -15,9 +15,6 @@ from tests.search.problems import GOAL, KEY, START, noisy_spike, spike
 from tests.trees import assert_close, assert_identical
 
 
-pytestmark = pytest.mark.optimised  # as the workers below are, whose rounding a long run would magnify
-
-
 def mesh_of(*shape, kind=jax.sharding.AxisType.Explicit):
     return jax.make_mesh(shape, tuple("abc"[: len(shape)]), (kind,) * len(shape))
 
@@ -92,6 +89,7 @@ _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collective
 port, rank, folder = sys.argv[1:]
 address = f"127.0.0.1:{port}"
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_disable_most_optimizations", True)  # to round as the run alone does
 jax.distributed.initialize(
     address, 2, int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
