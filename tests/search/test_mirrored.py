@@ -71,7 +71,7 @@ def test_given_sizes_are_the_first_in_their_units(bounds, unit, sigma, rate):
         if sigma is None:
             np.testing.assert_array_equal(state.centre, start)
         state = strategy.tell(state, (children := strategy.ask(state)[0]), children[:, 0])
-        assert np.std(state.centre) == pytest.approx(rate * unit, rel=0.2)  # too wide for much momentum
+        assert np.std(state.centre) == pytest.approx(rate * unit, rel=0.15)  # too wide for much momentum
 
 
 def test_a_rate_alone_at_a_sharp_optimum_stays_finite():
@@ -242,15 +242,15 @@ def test_a_wide_bowl_is_descended_from_the_first_generations():
     assert search.minimize(lambda x: jnp.sum(x**2), np.ones(20_000), **options).loss <= 14_000
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_when_every_loss_ties_the_mutations_stay_within_reach(rank):
+@pytest.mark.parametrize(("rank", "least"), [(0, 10), (1, 3)])
+def test_when_every_loss_ties_the_mutations_stay_within_reach(rank, least):
     strategy = search.Mirrored(population=22, rank=rank)
     state, furthest = strategy.init(KEY, np.ones((2, 3)), 1.0), []
     for _ in range(100):
         children = strategy.ask(state)[0]
         furthest.append(np.abs(children).max())
         state = strategy.tell(state, children, np.ones(22))
-    assert 3 < max(furthest) < 150
+    assert least < max(furthest) < 150
 
 
 def test_a_small_bowl_in_a_plateau_is_found():
