@@ -1,6 +1,6 @@
 """Layers that cost far less than a dense one, for JAX."""
 
-from ffbjax import backends, boltzmann, checkpoint, local, search, training
+from ffbjax import backends, boltzmann, checkpoint, local, nn, search, training
 from ffbjax.checkpoint import load, save
 from ffbjax.hadamard import (
     Codes,
@@ -32,6 +32,7 @@ __all__ = [
     "iwht",
     "load",
     "local",
+    "nn",
     "quantize",
     "rotate",
     "save",

@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -53,6 +53,19 @@ def choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Refuse a `value` that is not among `choices`."""
     if value not in tuple(choices):
         raise ValueError(f"{name}={value!r} is unknown; choose from {', '.join(map(repr, choices))}")
+
+
+def is_single(value: Any) -> bool:
+    return not isinstance(value, list | tuple) and np.ndim(value) == 0
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    """An entry for each axis, given those or a single one for all."""
+    if is_single(value):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(f"{name} needs one entry for each of the input's {rank} axes; got {value!r}.")
+    return tuple(value)
 
 
 def is_array(leaf: Any) -> bool:
@@ -114,6 +127,27 @@ def array(name: str, value: Any, *, to_float: bool = False) -> Array:
                 "rescale it, or turn on jax_enable_x64"
             )
     return jnp.asarray(value if type(value) in (bool, int, float, complex) else kept)  # those stay weak
+
+
+def batched(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """`value` as a JAX array, which must be `shape` after any batch axes."""
+    found = array(name, value, to_float=True)
+    if found.shape[-len(shape) :] != shape:
+        raise ValueError(f"{name} must have shape {shape}, after any batch axes; got {found.shape}.")
+    return found
+
+
+def params(given: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    """A layer's parameters as JAX arrays, in the order of `shapes`."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"params must be a dict, as from init, not {type(given).__name__}")
+    arrays = {name: array(name, value, to_float=True) for name, value in given.items()}
+    if (found := {name: value.shape for name, value in arrays.items()}) != shapes:
+        raise ValueError(
+            f"params must have shapes {shapes}, but these have {found}; "
+            "for a population, map over it with jax.vmap"
+        )
+    return {name: arrays[name] for name in shapes}
 
 
 def device_memory(device: Any = None) -> int | None:

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from ffbjax import checkpoint, checks, local, training
-from ffbjax.local.operations import Input, Output, batched
+from ffbjax.local.operations import Input, Output
 
 _ROUNDING = 1e-6
 
@@ -93,7 +93,7 @@ class Machine:
         w, a, _ = self._unpack(params)
         return jax.nn.sigmoid(
             _plus(
-                local.mult(_probabilities("h", batched("h", h, self.fields.output_shape)), w, self.fields), a
+                local.mult(_probabilities("h", checks.batched("h", h, self.fields.output_shape)), w, self.fields), a
             )
         )
 
@@ -135,7 +135,7 @@ class Machine:
 
         The other pixels of `v` are never read, and may be NaN.
         """
-        v = batched("v", v, self.fields.input_shape)
+        v = checks.batched("v", v, self.fields.input_shape)
         known = _mask(clamp, v)
         v = self._visible(params, jnp.where(known, v, jnp.zeros_like(v)))
         start = jnp.where(known, v, jax.nn.sigmoid(_plus(jnp.zeros_like(v), self._unpack(params)[1])))
@@ -217,7 +217,7 @@ class Machine:
         return w, a, b
 
     def _visible(self, params: Params, v: Input) -> Array:
-        return _probabilities("v", batched("v", v, self.fields.input_shape)).astype(
+        return _probabilities("v", checks.batched("v", v, self.fields.input_shape)).astype(
             self._unpack(params)[0].dtype
         )
 
@@ -227,7 +227,7 @@ class Machine:
 
     def _examples(self, data: Input) -> Array:
         """A data set with one batch axis."""
-        examples = _probabilities("data", batched("data", data, self.fields.input_shape)).reshape(
+        examples = _probabilities("data", checks.batched("data", data, self.fields.input_shape)).reshape(
             -1, *self.fields.input_shape
         )
         if not len(examples):

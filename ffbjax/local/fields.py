@@ -63,20 +63,20 @@ class Fields:
         padding: str | int | Sequence[AxisPadding] = "VALID",
         dilation: int | Sequence[int] = 1,
     ) -> None:
-        rank = 1 if _is_single(input_shape) else np.size(input_shape)
+        rank = 1 if checks.is_single(input_shape) else np.size(input_shape)
         if rank == 0:
             raise ValueError("input_shape is empty; give it at least one axis.")
 
         def sizes(name: str, value: Any) -> tuple[int, ...]:
-            return tuple(checks.integer(name, entry) for entry in _per_axis(name, value, rank))
+            return tuple(checks.integer(name, entry) for entry in checks.per_axis(name, value, rank))
 
         vars(self).update(
             input_shape=sizes("input_shape", input_shape),
             field_shape=sizes("field_shape", field_shape),
             step=sizes("step", step),
-            shared=tuple(map(_flag, _per_axis("shared", shared, rank))),
+            shared=tuple(map(_flag, checks.per_axis("shared", shared, rank))),
             units=checks.integer("units", units),
-            padding=tuple(map(_padding, _per_axis("padding", padding, rank))),
+            padding=tuple(map(_padding, checks.per_axis("padding", padding, rank))),
             dilation=sizes("dilation", dilation),
         )
         for index, axis in enumerate(self.axes):
@@ -114,7 +114,7 @@ class Fields:
         >>> Fields((30, 30), (6, 6), step=2, shared=True, units=7).resized((100, 100)).output_shape
         (48, 48, 7)
         """
-        sizes = _per_axis("input_shape", input_shape, len(self.input_shape))
+        sizes = checks.per_axis("input_shape", input_shape, len(self.input_shape))
         new = Fields(sizes, **{name: value for name, value in vars(self).items() if name != "input_shape"})
         for index, (old_axis, axis) in enumerate(zip(self.axes, new.axes, strict=True)):
             if not axis.shared and axis.positions != old_axis.positions:
@@ -152,18 +152,6 @@ def _warn_of_uncovered_cells(axes: Sequence[Axis]) -> None:
         warnings.warn(f"{message} Change field_shape, step or padding.", TilingWarning, stacklevel=3)
 
 
-def _is_single(value: Any) -> bool:
-    return not isinstance(value, list | tuple) and np.ndim(value) == 0
-
-
-def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    if _is_single(value):
-        return (value,) * rank
-    if len(value) != rank:
-        raise ValueError(f"{name} needs one entry for each of the input's {rank} axes; got {value!r}.")
-    return tuple(value)
-
-
 def _flag(value: Any) -> bool:
     if value not in (0, 1):
         raise ValueError(f"shared takes True or False (or 1 or 0) for each axis; got {value!r}.")
@@ -176,7 +164,7 @@ def _padding(value: Any) -> str | tuple[int, int]:
         if value.upper() not in ("SAME", "VALID"):
             raise ValueError(f'padding takes "SAME", "VALID", a number or a pair; got {value!r}.')
         return "SAME" if value.upper() == "SAME" else (0, 0)
-    pair = (value, value) if _is_single(value) else value
+    pair = (value, value) if checks.is_single(value) else value
     if len(pair) != 2:
         raise ValueError(f"An axis's padding is a (before, after) pair; got {value!r}.")
     return checks.integer("padding", pair[0], least=0), checks.integer("padding", pair[1], least=0)

@@ -46,7 +46,7 @@ def mul(
     Array([[21.],
            [43.]], dtype=float32)
     """
-    x = batched("x", x, fields.input_shape)
+    x = checks.batched("x", x, fields.input_shape)
     return _product("y", x, _weights(w, fields), fields, precision, backend)
 
 
@@ -66,7 +66,7 @@ def mult(
     >>> mult([[1], [2]], [[[1, 10]]], Fields(3, 2, shared=True))
     Array([ 1., 12., 20.], dtype=float32)
     """
-    y = batched("y", y, fields.output_shape)
+    y = checks.batched("y", y, fields.output_shape)
     return _product("x", y, _weights(w, fields), fields, precision, backend)
 
 
@@ -86,7 +86,7 @@ def outp(
     >>> outp([1, 2, 3, 4], [[1], [2]], Fields(4, 2, step=2, shared=True))
     Array([[[ 7., 10.]]], dtype=float32)
     """
-    x, y = batched("x", x, fields.input_shape), checks.array("y", y, to_float=True)
+    x, y = checks.batched("x", x, fields.input_shape), checks.array("y", y, to_float=True)
     expected = (*x.shape[: -len(fields.input_shape)], *fields.output_shape)
     if y.shape != expected:
         raise ValueError(f"y must have shape {expected}, to go with x of shape {x.shape}; got {y.shape}.")
@@ -100,15 +100,7 @@ def patches(x: Input, fields: Fields) -> Shaped[Array, "*batch_and_windows"]:
     Array([[1, 2, 3],
            [2, 3, 4]], dtype=int32)
     """
-    return _patches(batched("x", checks.array("x", x), fields.input_shape), fields)
-
-
-def batched(name: str, array: ArrayLike, shape: tuple[int, ...]) -> Array:
-    """`array` as a JAX array, which must be `shape` after any batch axes."""
-    array = checks.array(name, array, to_float=True)
-    if array.shape[-len(shape) :] != shape:
-        raise ValueError(f"{name} must have shape {shape}, after any batch axes; got {array.shape}.")
-    return array
+    return _patches(checks.batched("x", checks.array("x", x), fields.input_shape), fields)
 
 
 def _weights(w: ArrayLike, fields: Fields) -> Array:

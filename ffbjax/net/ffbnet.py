@@ -126,7 +126,7 @@ class FFBNet:
 
         To run many sets of parameters, use `jax.vmap`: the whole population is one call to the kernel.
         """
-        params = self._checked(params)
+        params = checks.params(params, self.shapes)
         x = checks.array("x", x, to_float=True)
         if x.shape[-1:] != (self.in_dim,):
             raise ValueError(f"x must have shape (..., {self.in_dim}), the net's in_dim, but has {x.shape}")
@@ -145,22 +145,11 @@ class FFBNet:
 
     def to_flat(self, params: Mapping[str, Any]) -> Float[Array, " size"]:
         """The inverse of `from_flat`."""
-        return jnp.concatenate([value.ravel() for value in self._checked(params).values()])
+        return jnp.concatenate([value.ravel() for value in checks.params(params, self.shapes).values()])
 
     def with_backend(self, backend: BackendName | None) -> Self:
         """The same net on another back end."""
         return dataclasses.replace(self, backend=backend)
-
-    def _checked(self, params: Mapping[str, Any]) -> Params:
-        if not isinstance(params, Mapping):
-            raise TypeError(f"params must be a dict, as from init or from_flat, not {type(params).__name__}")
-        arrays = {name: checks.array(name, value, to_float=True) for name, value in params.items()}
-        if (given := {name: value.shape for name, value in arrays.items()}) != self.shapes:
-            raise ValueError(
-                f"this net's params have shapes {self.shapes}, but these have {given}; "
-                "for a population, map over it with jax.vmap"
-            )
-        return {name: arrays[name] for name in self.shapes}
 
     def _signed(self, x: Array) -> tuple[Array, np.ndarray]:
         """What the net repeats over its width, and the signs that it flips those copies by."""

@@ -1,7 +1,7 @@
 """A whole net as one primitive: the tiling, the first transform, the stack and the output bias.
 
 It exists so that a kernel can do all four in one pass. Its derivatives are those of the four in turn.
-The operands are the stack's (see `layers`), with inputs of any size, and then ``out_bias``, (*nets, outputs).
+The operands are the stack's (see `fused`), with inputs of any size, and then ``out_bias``, (*nets, outputs).
 A back end's kernel gets them as the stack's does, and ``gains``, the signs times the first scale:
 
     net(inputs, bias, slopes, out_bias, gains, *, scale) -> outputs
@@ -21,8 +21,10 @@ from numpy.typing import NDArray
 
 from ffbjax.backends.base import Backend, Transform
 from ffbjax.ops import primitive
+from ffbjax.ops.bands import tile
+from ffbjax.ops.fused import batch_forward, per_net
 from ffbjax.ops.sharing import for_kernel, nets_of
-from ffbjax.ops.stack import batching_rule, per_net, stack_p
+from ffbjax.ops.stack import STACK
 from ffbjax.ops.transform import transform
 
 
@@ -48,23 +50,17 @@ def net(
     scales: tuple[float, float],
     backend: str | None = None,
 ) -> Array:
-    """``stack(scales[0] * H @ tile(inputs, signs), bias, slopes, scale=scales[1]) + out_bias``."""
+    """``stack(scales[0] * H @ (signs * tile(inputs)), bias, slopes, scale=scales[1]) + out_bias``."""
     alike = primitive.varying_alike(inputs, bias, slopes, out_bias)
     return net_p.bind(*alike, entry=_Entry(signs.tobytes(), scales[0]), scale=scales[1], backend=backend)
 
 
-def tile(x: Array, signs: NDArray[np.int8]) -> Array:
-    """Repeat the last axis until it is as long as `signs`, and flip by them."""
-    *batch, size = x.shape
-    copies = -(-len(signs) // size)
-    repeated = jnp.broadcast_to(x[..., None, :], (*batch, copies, size)).reshape(*batch, copies * size)
-    return repeated[..., : len(signs)] * jnp.asarray(signs, x.dtype).reshape(*[1] * len(batch), -1)
-
-
 def _in_turn(*operands: Array, entry: _Entry, scale: float, backend: str | None) -> Array:
     inputs, bias, slopes, out_bias = operands
-    first = transform(tile(inputs, entry.signs), Transform(bias.shape[-1], entry.scale), backend=backend)
-    y = stack_p.bind(first, bias, slopes, outputs=out_bias.shape[-1], scale=scale, backend=backend)
+    width = bias.shape[-1]
+    signs = jnp.asarray(entry.signs, inputs.dtype).reshape(*[1] * (inputs.ndim - 1), width)
+    first = transform(tile(inputs, width) * signs, Transform(width, entry.scale), backend=backend)
+    y = STACK.forward_p.bind(first, bias, slopes, outputs=out_bias.shape[-1], scale=scale, backend=backend)
     return y + jnp.expand_dims(out_bias, range(out_bias.ndim - 1, y.ndim - 1))
 
 
@@ -99,4 +95,4 @@ net_p = primitive.define(
     "ffbjax_net", _outputs_type, _implement, length=lambda inputs, bias, *rest, **params: bias.shape[-1]
 )
 ad.primitive_jvps[net_p] = _jvp
-batching.primitive_batchers[net_p] = functools.partial(batching_rule, net_p)
+batching.primitive_batchers[net_p] = functools.partial(batch_forward, net_p)

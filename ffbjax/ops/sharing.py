@@ -1,4 +1,4 @@
-"""How a stack's operands are shared among nets and among devices. `ffbjax.ops.layers` gives their shapes."""
+"""How a fused primitive's operands are shared among nets and devices. `ffbjax.ops.fused` has their shapes."""
 
 import math
 from collections.abc import Sequence
@@ -39,10 +39,10 @@ def count_shares(devices: int, nets: Sequence[int], batch: Sequence[int]) -> int
 def for_kernel(devices: int, *operands: Array) -> list[Array]:
     """The operands with one batch axis, which a kernel needs, and one more axis of nets for its shares."""
     rank = operands[2].ndim - 4
-    inputs, bias, slopes, *rest = operands
+    inputs, first, second, *rest = operands
     batch = inputs.shape[rank:-1]
     shares = count_shares(devices, nets_of(*operands), batch)
     inputs, *rest = (
         x.reshape(*x.shape[:rank], shares, math.prod(batch) // shares, x.shape[-1]) for x in (inputs, *rest)
     )
-    return [inputs, jnp.expand_dims(bias, rank), jnp.expand_dims(slopes, rank), *rest]
+    return [inputs, jnp.expand_dims(first, rank), jnp.expand_dims(second, rank), *rest]

@@ -31,6 +31,8 @@ inline std::optional<Type> real_type(ffi::DataType type) {
   }
 }
 
+inline PerNet per_net(const Buffer& buffer) { return {buffer.untyped_data(), buffer.dimensions().begin()}; }
+
 // Runs a job on the chosen instruction set and XLA's threads.
 template <class Job>
 ffi::Error dispatch(const Job& job, ffi::ThreadPool& threads) {

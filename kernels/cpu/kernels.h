@@ -10,6 +10,12 @@ using Index = std::int64_t;
 
 enum class Type { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
+// An array whose leading axes index nets. Those of size 1 are broadcast.
+struct PerNet {
+  const void* data;
+  const Index* shape;
+};
+
 // Somebody else's threads.
 class Pool {
  public:

@@ -1,22 +1,11 @@
-// Finding each net's operands in arrays that broadcast, and the tiles of samples that a thread runs.
+// Walking through a population's samples, and the tiles of them that a thread runs.
 #pragma once
 
-#include "simd.h"
+#include "nets.h"
 #include "stack_job.h"
 
 namespace ffbjax {
 namespace {
-
-// One net's `size` elements of an array.
-template <class T>
-const T* part_of(const Stack& stack, const PerNet& array, Index net, Index size) {
-  const T* data = static_cast<const T*>(array.data);
-  for (int axis = stack.rank - 1; data && axis >= 0; --axis) {
-    if (array.shape[axis] > 1) data += net % stack.nets[axis] * size;
-    net /= stack.nets[axis], size *= array.shape[axis];
-  }
-  return data;
-}
 
 // A sample's inputs, and its net's parameters.
 template <class T>

@@ -52,7 +52,7 @@ class Coder {
     const auto add = [&](int i, V v) { sums[i] += v * v; };
     for (; at + 2 * W <= size; at += 2 * W) add(0, S::load(y + at)), add(1, S::load(y + at + W));
     for (; at < size; at += W) add(0, before(size, at) ? S::load(y + at) : V{});
-    return total(sums[0] + sums[1]);
+    return S::sum(sums[0] + sums[1]);
   }
 
   // These functions read whole vectors, so an array of numbers needs this many more after its end.
@@ -69,12 +69,6 @@ class Coder {
 
   // Which lanes of the vector at `at` come before `size`.
   static FFBJAX_INLINE Bits before(Index size, Index at) { return lane_numbers<S>(S::Lanes{}) < int(size - at); }
-
-  template <int D = W / 2>
-  static FFBJAX_INLINE float total(V v) {
-    if constexpr (D) return total<D / 2>(v + S::swap<D>(v, S::Lanes{}));
-    else return v[0];
-  }
 
   // table[index] for a table of K. A few permutes beat a load for each lane.
   template <int K>
@@ -145,7 +139,7 @@ class Coder {
     for (Index i = 0; i < groups + (rest > 0); ++i) codes[i] = squeeze<B>(codes[i]);
     for (Index i = 0; i < groups; ++i) std::memcpy(packed + i * B, codes + i, B);
     if (rest) std::memcpy(packed + groups * B, codes + groups, rest);
-    return {total(products), total(squares)};
+    return {S::sum(products), S::sum(squares)};
   }
 
   template <int B>

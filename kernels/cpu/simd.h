@@ -94,6 +94,13 @@ struct Simd {
     else return pick<(I ^ D)...>(v, v);
   }
 
+  // The sum of the lanes.
+  template <int D = W / 2>
+  static FFBJAX_INLINE T sum(V v) {
+    if constexpr (D) return sum<D / 2>(v + swap<D>(v, Lanes{}));
+    else return v[0];
+  }
+
   // Swaps the off-diagonal D x D blocks of a pair of rows.
   template <int D, int... I>
   static FFBJAX_INLINE void exchange(V& a, V& b, std::integer_sequence<int, I...>) {

@@ -21,10 +21,9 @@ class StackJob {
         pool_(pool),
         layers_(stack),
         weights_(stack.depth * stack.width * stack.group * 2),
-        rows_(max(1, kBlockBytes / 2 / sizeof(T) / stack.width)) {
-    for (int axis = 0; axis < stack.rank; ++axis) nets_ *= stack.nets[axis];
-    workers_ = workers_for(pool, nets_ * stack.batch * stack.width * stack.depth * stack.group);
-  }
+        rows_(max(1, kBlockBytes / 2 / sizeof(T) / stack.width)),
+        nets_(count_nets(stack)),
+        workers_(workers_for(pool, nets_ * stack.batch * stack.width * stack.depth * stack.group)) {}
 
   bool forward(T* outputs, const NetEnds& net_ends) {
     const Index batch = stack_.batch, width = stack_.width;
@@ -56,40 +55,20 @@ class StackJob {
     });
   }
 
-  // With fewer nets than threads, each net's samples are cut into shares, whose sums are added in a
-  // fixed order: the result does not depend on which thread ran what.
   bool backward(const Cotangents& cotangents) {
-    if (nets_ == 0) return true;
-    const Index shares = max(1, min(workers_ / nets_, stack_.batch));
-    const Index packed_size = layers_.packed_size(), size = packed_size + stack_.width;
-    const Scratch<T> packed(workers_, packed_size), sums(workers_, size);
+    const Index packed_size = layers_.packed_size();
+    const Scratch<T> packed(workers_, packed_size);
     const Scratch<T> scratch(workers_, (stack_.depth + 1) * padded<T>(rows_ * stack_.width));
-    if (!packed || !sums || !scratch) return false;
-
+    const auto add = [&](int worker, Index net, Index begin, Index end, T* sum) {
+      layers_.pack(part_of<T>(stack_, stack_.slopes, net, weights_), packed[worker]);
+      pull(cotangents, net, begin, end, packed[worker], sum, scratch[worker]);
+    };
     const auto write = [&](Index net, const T* sum) {
       layers_.unpack_gradient(sum, static_cast<T*>(cotangents.slopes) + net * weights_);
       std::memcpy(static_cast<T*>(cotangents.bias) + net * stack_.width, sum + packed_size, stack_.width * sizeof(T));
     };
-    share(pool_, workers_, nets_ * shares, [&](int worker, Index begin, Index end) {
-      for (Index task = begin; task < end; ++task) {
-        const Index net = task / shares, part = task % shares;
-        T* const sum = sums[shares == 1 ? worker : task];
-        std::memset(sum, 0, size * sizeof(T));
-        layers_.pack(part_of<T>(stack_, stack_.slopes, net, weights_), packed[worker]);
-        pull(cotangents, net, stack_.batch * part / shares, stack_.batch * (part + 1) / shares, packed[worker], sum,
-             scratch[worker]);
-        if (shares == 1) write(net, sum);
-      }
-    });
-    for (Index net = 0; shares > 1 && net < nets_; ++net) {
-      T* const total = sums[net * shares];
-      for (Index part = 1; part < shares; ++part) {
-        const T* const sum = sums[net * shares + part];
-        for (Index i = 0; i < size; ++i) total[i] += sum[i];
-      }
-      write(net, total);
-    }
-    return true;
+    return packed && scratch &&
+           sum_over_samples<T>(pool_, workers_, nets_, stack_.batch, packed_size + stack_.width, add, write);
   }
 
  private:
@@ -173,7 +152,7 @@ class StackJob {
   Layers<S> layers_;
   Index weights_;  // slopes in a net
   Index rows_;     // samples in a tile
-  Index nets_ = 1;
+  Index nets_;
   int workers_;
 };
 

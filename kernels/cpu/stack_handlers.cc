@@ -5,8 +5,6 @@
 namespace ffbjax {
 namespace {
 
-PerNet per_net(const Buffer& buffer) { return {buffer.untyped_data(), buffer.dimensions().begin()}; }
-
 // `nets` is any array whose leading axes are the broadcast ones.
 Stack describe(const Buffer& inputs, const Buffer& bias, const Buffer& slopes, const Buffer& nets, Index outputs,
                double scale) {

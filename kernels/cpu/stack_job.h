@@ -5,12 +5,6 @@
 
 namespace ffbjax {
 
-// An array whose leading axes index nets. Those of size 1 are broadcast.
-struct PerNet {
-  const void* data;
-  const Index* shape;
-};
-
 // Per net: h = inputs + bias, then `depth` times h = scale * H @ activation(h); keeps `outputs` units.
 struct Stack {
   Type type;  // float32 or float64

@@ -8,18 +8,18 @@ from jax import Array
 
 from ffbjax.backends import build, library
 from ffbjax.backends.base import Backend, Transform
-from ffbjax.backends.cpu import local, rotation, stack, transform
+from ffbjax.backends.cpu import fused, local, rotation, transform
 
 
 class Cpu(Backend):
     name = platform = "cpu"
     splits_any_axis = False
-    kernels = stack.KERNELS | rotation.KERNELS | local.KERNELS
+    kernels = fused.KERNELS | rotation.KERNELS | local.KERNELS
 
     @cached_property
     def _failure(self) -> str | None:
         try:
-            library.register(transform.TARGETS + stack.TARGETS + rotation.TARGETS + local.TARGETS, "cpu")
+            library.register(transform.TARGETS + fused.TARGETS + rotation.TARGETS + local.TARGETS, "cpu")
         except library.UnavailableError as error:
             return str(error)
         library.load().ffbjax_use_simd(instruction_sets()[-1].encode())
