@@ -7,9 +7,7 @@ images. It is then trained on all 60,000 from five seeds, and only those runs se
 import argparse
 import functools
 import gzip
-import json
 import statistics
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +18,10 @@ import numpy as np
 import optax
 from jax import Array
 from measure import PICTURES, machine
-from models import Chain, Dense, LinearFFB, Local, Model, Pooled, mlp
-from tuning import climb
+from models import Chain, Classifier, Dense, LinearFFB, Local, Model, Pooled, count, mlp
+from tuning import Results, climb
 
-from ffbjax import FFBNet, fit
+from ffbjax import FFBNet, fit, nn
 from ffbjax.local import Fields
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -62,10 +60,6 @@ class Entry(NamedTuple):
         """A convolutional model's epoch costs ten times as much, so it gets fewer."""
         return {"validation": 4, "test": 10}[split] if self.convolutional else 20
 
-    @property
-    def size(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self.model.init, jax.random.key(0))))
-
 
 def ffb(width: int, depth: int, group: int = 1, in_dim: int = 784) -> FFBNet:
     return FFBNet(in_dim=in_dim, out_dim=10, width=width, depth=depth, group=group)
@@ -74,7 +68,12 @@ def ffb(width: int, depth: int, group: int = 1, in_dim: int = 784) -> FFBNet:
 UNSHARED = Chain(Local(Fields((28, 28), 4, step=3, units=8)), ffb(1024, 4, in_dim=9 * 9 * 8))
 SHARED = Chain(Pooled(24), ffb(2048, 4, in_dim=9 * 9 * 24))
 CNN = Chain(Pooled(16), Local(Fields((9, 9, 16), (3, 3, 16), shared=True, units=28)), Dense((7 * 7 * 28, 10)))
+PATCHES = Chain(
+    Local(Fields((28, 28), 4, step=4, units=6)), Classifier(294, nn.FeedForward(dim=64, depth=2, taps=2))
+)
 ENTRIES = [
+    Entry("Linear, FeedForward", "depth 2", Classifier(784, nn.FeedForward(dim=64, depth=2)), Options(-1, 0)),
+    Entry("unshared fields, Linear, FeedForward", "6 units", PATCHES, Options(-1, 0)),
     Entry("FFB", "width 1,024, depth 2", ffb(1024, 2), Options(0, 0)),
     Entry("FFB", "width 1,024, depth 4", ffb(1024, 4), Options(0, 0)),
     Entry("FFB", "width 2,048, depth 4", ffb(2048, 4), Options(0, 0)),
@@ -131,27 +130,23 @@ def accuracy(
     return jnp.mean(guesses.ravel() == held[1])
 
 
-def score(folder: Path, results: Path, entry: Entry, split: str, options: Options, seed: int = 0) -> float:
-    """One run's accuracy in percent. A run that is in the results file is not run again."""
+def score(folder: Path, results: Results, entry: Entry, split: str, options: Options, seed: int = 0) -> float:
+    """One run's accuracy in percent."""
     settings = entry.epochs(split), options.rate, options.decay, seed
-    run = [entry.family, entry.name, split, *settings]
-    with results.open("a+") as file:
-        file.seek(0)
-        for *done, percent in map(json.loads, file):
-            if done == run:
-                return percent
+
+    def run() -> float:
         data = load(folder, split, not entry.convolutional)
-        percent = round(100 * float(accuracy(entry.model, *settings, *data)), 2)
-        print(json.dumps([*run, percent]), file=file)
-    return percent
+        return round(100 * float(accuracy(entry.model, *settings, *data)), 2)
+
+    return results.of([entry.family, entry.name, split, *settings], run)
 
 
 def draw(scores: dict[Entry, list[float]], path: Path) -> None:
     picture, panel = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
-    for family, marker in zip(dict.fromkeys(entry.family for entry in scores), "osvD^P*", strict=False):
+    for family, marker in zip(dict.fromkeys(entry.family for entry in scores), "<>osvD^P*", strict=False):
         entries = [entry for entry in scores if entry.family == family]
         runs = np.array([scores[entry] for entry in entries])
-        sizes = [entry.size for entry in entries]
+        sizes = [count(entry.model) for entry in entries]
         panel.errorbar(sizes, runs.mean(1), runs.std(1, ddof=1), marker=marker, capsize=2, label=family)
     ticks = [5000, 10_000, 20_000, 50_000, 100_000, 200_000]
     panel.set(xscale="log", xlabel="parameters", ylabel="test accuracy, %")
@@ -165,10 +160,7 @@ def draw(scores: dict[Entry, list[float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=FOLDER, help="its folder")
-    kept = Path(tempfile.gettempdir(), "ffbjax-fashion-mnist.jsonl")
-    parser.add_argument(
-        "--results", type=Path, default=kept, help="keeps finished runs; delete it to start afresh"
-    )
+    Results.add_option(parser, "fashion-mnist")
     parser.add_argument("--picture", type=Path, default=PICTURES / "fashion-mnist.png")
     arguments = parser.parse_args()
 
@@ -180,7 +172,7 @@ def main() -> None:
         best = climb(functools.partial(run, "validation"), entry.start, noise=0.1)
         tests = scores[entry] = [run("test", best, seed) for seed in range(SEEDS)]
         print(
-            f"| {entry.family} | {entry.name} | {entry.size:,} | {best.rate:.2g} | {best.decay:.2g} | "
+            f"| {entry.family} | {entry.name} | {count(entry.model):,} | {best.rate:.2g} | {best.decay:.2g} | "
             f"{run('validation', best):.2f} | {statistics.mean(tests):.2f} ± {statistics.stdev(tests):.2f} |",
             flush=True,
         )

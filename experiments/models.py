@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ffbjax import FFBNet, local
+from ffbjax import FFBNet, local, nn
 
 
 class Model(Protocol):
@@ -27,6 +27,59 @@ class Dense:
     def apply(self, params: tuple[Array, Array], x: Array) -> Array:
         weights, bias = params
         return x @ weights + bias
+
+
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """A dense layer whose matrix is a product of two."""
+
+    in_dim: int
+    rank: int
+    out_dim: int
+
+    def init(self, key: Array) -> tuple[Array, tuple[Array, Array]]:
+        first, second = jax.random.split(key)
+        return Dense((self.in_dim, self.rank)).init(first)[0], Dense((self.rank, self.out_dim)).init(second)
+
+    def apply(self, params: tuple[Array, tuple[Array, Array]], x: Array) -> Array:
+        first, (second, bias) = params
+        return x @ first @ second + bias
+
+
+@dataclasses.dataclass(frozen=True)
+class SwiGLU:
+    dim: int
+    units: int
+
+    def init(self, key: Array) -> list[Array]:
+        sizes = [(self.dim, self.units)] * 2 + [(self.units, self.dim)]
+        return [Dense(own).init(key)[0] for own, key in zip(sizes, jax.random.split(key, 3), strict=True)]
+
+    def apply(self, params: list[Array], x: Array) -> Array:
+        gate, up, down = params
+        return (jax.nn.silu(x @ gate) * (x @ up)) @ down
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """`nn.Linear` down to 64 features, a block inside a skip, and a dense head. Norms come before the last two."""
+
+    in_dim: int
+    block: Model
+
+    @property
+    def parts(self) -> "Chain":
+        return Chain(nn.Linear(in_dim=self.in_dim, out_dim=64, taps=2), self.block, Dense((64, 10)))
+
+    def init(self, key: Array) -> list[Any]:
+        return self.parts.init(key)
+
+    def apply(self, params: list[Any], x: Array) -> Array:
+        stem, block, head = (
+            functools.partial(part.apply, own) for part, own in zip(self.parts.layers, params, strict=True)
+        )
+        x = stem(x)
+        return head(jax.nn.standardize(x + block(jax.nn.standardize(x))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +148,11 @@ class Chain:
         for index, (layer, own) in enumerate(zip(self.layers, params, strict=True)):
             x = layer.apply(own, jax.nn.relu(x) if index else x)
         return x
+
+
+def count(model: Any) -> int:
+    """Its parameters."""
+    return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(model.init, jax.random.key(0))))
 
 
 def mlp(*sizes: int) -> Chain:

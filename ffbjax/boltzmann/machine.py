@@ -93,7 +93,10 @@ class Machine:
         w, a, _ = self._unpack(params)
         return jax.nn.sigmoid(
             _plus(
-                local.mult(_probabilities("h", checks.batched("h", h, self.fields.output_shape)), w, self.fields), a
+                local.mult(
+                    _probabilities("h", checks.batched("h", h, self.fields.output_shape)), w, self.fields
+                ),
+                a,
             )
         )
 

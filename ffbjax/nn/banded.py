@@ -72,7 +72,7 @@ class FeedForward(Layer):
         up, down = jax.random.split(key)
         return {
             "up": jax.random.normal(up, self.shapes["up"], jnp.float32) / _gain(self.dim),
-            "down": 0.5 * jax.random.normal(down, self.shapes["down"], jnp.float32) / _gain(self.dim),
+            "down": 0.1 * jax.random.normal(down, self.shapes["down"], jnp.float32) / _gain(self.dim),
         }
 
     def _outputs(self, params: Params, x: Array) -> Array:

@@ -55,13 +55,17 @@ class Local(Layer):
     def __post_init__(self) -> None:
         super().__post_init__()
         if np.ndim(self.input_shape) != 1 or (rank := len(self.input_shape) - 1) < 1:
-            raise ValueError(f"input_shape needs at least one axis and then the channels, not {self.input_shape}")
+            raise ValueError(
+                f"input_shape needs at least one axis and then the channels, not {self.input_shape}"
+            )
 
         def each(name: str, count: int = rank) -> tuple[Any, ...]:
             return checks.per_axis(name, getattr(self, name), count)
 
         counts = {"input_shape": rank + 1, "kernel_size": rank, "strides": rank, "kernel_dilation": rank}
-        self._settle(**{name: tuple(checks.integer(name, x) for x in each(name, n)) for name, n in counts.items()})
+        self._settle(
+            **{name: tuple(checks.integer(name, x) for x in each(name, n)) for name, n in counts.items()}
+        )
         self._settle(features=checks.integer("features", self.features), shared=each("shared"))
         if isinstance(self.padding, str):
             checks.choice("padding", self.padding, ("SAME", "VALID", *_MODES, "CAUSAL"))
@@ -83,7 +87,7 @@ class Local(Layer):
         own: Any = self
         sizes, rank = np.array(own.input_shape), len(own.kernel_size)
         padding = [self.padding] * rank if isinstance(self.padding, str) else own.padding
-        if self.padding in _MODES:
+        if self.padding in tuple(_MODES):
             sizes[:-1], padding = sizes[:-1] + self._reach, [0] * rank
         elif self.padding == "CAUSAL":
             padding = [(self._reach[0], 0)]
@@ -119,6 +123,8 @@ class Local(Layer):
     def _outputs(self, params: Params, x: Array) -> Array:
         if self.padding in _MODES:
             sides = [(reach // 2, reach - reach // 2) for reach in self._reach]
-            x = jnp.pad(x, [*[(0, 0)] * (x.ndim - len(self.input_shape)), *sides, (0, 0)], _MODES[self.padding])
+            x = jnp.pad(
+                x, [*[(0, 0)] * (x.ndim - len(self.input_shape)), *sides, (0, 0)], _MODES[self.padding]
+            )
         kernel = jnp.expand_dims(params["kernel"], len(self.input_shape) - 1)
         return local.mul(x, kernel, self._fields, backend=self.backend)[..., 0, :]

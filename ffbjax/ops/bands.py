@@ -35,7 +35,9 @@ def tile(x: Array, width: int) -> Array:
     """Repeat the last axis until it is `width` long."""
     *batch, size = x.shape
     copies = -(-width // size)
-    return jnp.broadcast_to(x[..., None, :], (*batch, copies, size)).reshape(*batch, copies * size)[..., :width]
+    return jnp.broadcast_to(x[..., None, :], (*batch, copies, size)).reshape(*batch, copies * size)[
+        ..., :width
+    ]
 
 
 def _fold(x: Array, size: int) -> Array:
@@ -53,7 +55,9 @@ def _band(weights: Array, x: Array) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-def _stages(inputs: Array, down: Array, up: Array, *, outputs: int, scale: float, backend: str | None) -> Array:
+def _stages(
+    inputs: Array, down: Array, up: Array, *, outputs: int, scale: float, backend: str | None
+) -> Array:
     rank, width = up.ndim - 4, up.shape[-1]
     down, up = (jnp.expand_dims(jnp.moveaxis(w, rank, 0), range(rank + 1, inputs.ndim)) for w in (down, up))
 

@@ -95,7 +95,9 @@ class Fused:
         if isinstance(d_outputs, ad.Zero):
             return [None] * len(operands)
         to_inputs = ad.is_undefined_primal(tangents[0])
-        wanted = zip(self.backward_p.bind(*primals, d_outputs, to_inputs=to_inputs, **params), tangents, strict=True)
+        wanted = zip(
+            self.backward_p.bind(*primals, d_outputs, to_inputs=to_inputs, **params), tangents, strict=True
+        )
         return [None] * 3 + [_sum_to(ct, t.aval) if ad.is_undefined_primal(t) else None for ct, t in wanted]
 
 

@@ -23,7 +23,10 @@ def _forward(name: str, *operands: Array, outputs: int, scale: float) -> Array:
 
 def _backward(name: str, *operands: Array, scale: float, to_inputs: bool) -> list[Array]:
     nets, (batch, size) = _nets(*operands), operands[0].shape[-2:]
-    shapes = [(*nets, batch, size if to_inputs else 0), *((*nets, *w.shape[len(nets) :]) for w in operands[1:3])]
+    shapes = [
+        (*nets, batch, size if to_inputs else 0),
+        *((*nets, *w.shape[len(nets) :]) for w in operands[1:3]),
+    ]
     return ffi.call(f"ffbjax_cpu_{name}", operands, shapes, batch_axes=len(nets), scale=np.float64(scale))
 
 
