@@ -7,11 +7,13 @@ from ffbjax.hadamard import (
     dequantize,
     hadamard_matrix,
     iwht,
+    nearest,
     quantize,
     rotate,
     unrotate,
     wht,
     wht_step,
+    zero_codes,
 )
 from ffbjax.net import FFBNet
 from ffbjax.net.sine import task as sine_task
@@ -32,6 +34,7 @@ __all__ = [
     "iwht",
     "load",
     "local",
+    "nearest",
     "nn",
     "quantize",
     "rotate",
@@ -42,4 +45,5 @@ __all__ = [
     "unrotate",
     "wht",
     "wht_step",
+    "zero_codes",
 ]

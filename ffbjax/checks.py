@@ -111,8 +111,16 @@ def array(name: str, value: Any, *, to_float: bool = False) -> Array:
 
     With `to_float`, for callers that compute in floats anyway, integers too large to keep become floats.
     """
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-        return value if isinstance(value, jax.Array) else jnp.asarray(value)
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} must be one array, not a {type(value).__name__}; use jax.tree.map for each of its arrays"
+        )
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
+    ):
+        return jnp.asarray(value)
     host = host_array(name, value)
     narrow = jax.dtypes.canonicalize_dtype(host.dtype)
     with np.errstate(over="ignore"):
@@ -135,6 +143,14 @@ def batched(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     if found.shape[-len(shape) :] != shape:
         raise ValueError(f"{name} must have shape {shape}, after any batch axes; got {found.shape}.")
     return found
+
+
+def broadcasts(name: str, shape: tuple[int, ...], to: tuple[int, ...]) -> None:
+    """Refuse a shape that does not broadcast `to` another."""
+    if len(shape) > len(to) or any(
+        own not in (1, size) for own, size in zip(shape[::-1], to[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} has shape {shape}, which does not broadcast to {to}")
 
 
 def params(given: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:

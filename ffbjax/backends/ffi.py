@@ -26,19 +26,21 @@ def call(
     shapes: Sequence[tuple[int, ...]],
     *,
     batch_axes: int,
+    dtypes: Sequence[Any] | None = None,
     in_place: bool = False,
     **attributes: Any,
 ) -> list[Array]:
-    """Call a registered handler, for results of these shapes and the first operand's dtype.
+    """Call a registered handler, for results of these shapes.
 
     Args:
         batch_axes: How many leading axes devices may split. The results agree on their sizes. An operand
             may have 1 where the handler broadcasts it. In a program for several devices the handler then
             sees more batch axes than these, so it must count its own axes from the last.
+        dtypes: Of the results. None gives them all the first operand's.
         in_place: Whether the kernel can write its first result over its first operand.
         attributes: NumPy scalars and arrays, and strings, for the handler.
     """
-    results = tuple(ShapedArray(shape, operands[0].dtype) for shape in shapes)
+    results = tuple(map(ShapedArray, shapes, dtypes or [operands[0].dtype] * len(shapes)))
     params = {"target": target, "batch_axes": batch_axes, "in_place": in_place}
     return _call_p.bind(*operands, results=results, attributes=lambda: attributes, **params)
 

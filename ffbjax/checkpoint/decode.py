@@ -152,7 +152,7 @@ class Decoder:
             raise ValueError(f"{where} has the unknown type {name}; upgrade ffbjax, or register the type")
         if mode != "setting" and like is not ... and not jax.tree.leaves(like):  # static, as a net is
             likes = {key: item for key, item in likes.items() if contains(nodes.get(key), *self.need_like)}
-        fields, misfits = {}, set()
+        likes, fields, misfits = registry.held_to_template(like, likes), {}, set()
         for key, node in nodes.items():
             try:
                 fields[key] = self.decode(node, likes.get(key, ...), f"{where}[{key!r}]", mode=mode)

@@ -10,6 +10,7 @@ _Type = TypeVar("_Type", bound=type)
 TYPES: dict[str, type] = {}
 NAMES: dict[type, str] = {}
 UPGRADES: dict[str, Upgrade] = {}
+ANY_SHAPE = {"any_shape": True}  # metadata of a field whose saved shape need not be that in `like=`
 
 
 def register(name: str, *, upgrade: Upgrade = dict) -> Callable[[_Type], _Type]:
@@ -43,6 +44,16 @@ def fields_of(value: Any) -> dict[str, Any]:
     frozen = value.__dataclass_params__.frozen  # type: ignore[union-attr]
     names = [field.name for field in dataclasses.fields(value) if field.init or not frozen]
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def held_to_template(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of a template's fields that a file's must agree with."""
+    own = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return {
+        name: item
+        for name, item in fields.items()
+        if name not in [f.name for f in own if f.metadata == ANY_SHAPE]
+    }
 
 
 def construct(name: str, fields: dict[str, Any]) -> Any:

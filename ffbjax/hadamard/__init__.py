@@ -1,6 +1,7 @@
 """The Walsh-Hadamard transform, its matrices, and the random rotations and codes built on it."""
 
-from ffbjax.hadamard.quantization import Codes, dequantize, quantize
+from ffbjax.hadamard.codes import Codes
+from ffbjax.hadamard.quantization import dequantize, nearest, quantize, zero_codes
 from ffbjax.hadamard.rotation import rotate, unrotate
 from ffbjax.hadamard.transform import hadamard_matrix, iwht, wht, wht_step
 
@@ -9,9 +10,11 @@ __all__ = [
     "dequantize",
     "hadamard_matrix",
     "iwht",
+    "nearest",
     "quantize",
     "rotate",
     "unrotate",
     "wht",
     "wht_step",
+    "zero_codes",
 ]

@@ -1,57 +1,24 @@
 """Vectors in a few bits a number: rotate, scale, round to the best levels for a normal distribution, pack."""
 
-import dataclasses
-import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Inexact, PRNGKeyArray, Shaped, UInt8, UInt32
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, Inexact, Int32, PRNGKeyArray, Shaped
 
-from ffbjax import backends, checkpoint, checks
+from ffbjax import backends, checks
 from ffbjax.backends import BackendName
-from ffbjax.hadamard import lengths, rotation
-from ffbjax.hadamard.orders import explicit_sharding
+from ffbjax.hadamard import coding, lengths, products, rotation
+from ffbjax.hadamard.codes import Codes, checked
+from ffbjax.hadamard.coding import Format
 from ffbjax.hadamard.transform import as_inexact
-from ffbjax.ops import codes as ops
-from ffbjax.ops.rotation import Rotation
+from ffbjax.ops.codes import bytes_per_run
 
-
-@checkpoint.register("Codes")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Codes:
-    """What `quantize` gives: a pytree of three arrays, with all that `dequantize` needs.
-
-    Attributes:
-        packed: Each number's code, `bits` wide. A run's codes begin on a byte.
-        root_scales: The square root of each run's scale. Unlike the scale, it is in range for every input.
-        key: The data of the rotation's key. After `vmap` it has the mapped axes too.
-        bits: In each code.
-        block: The length of a run. Without `block=`, that is the whole vector.
-        dtype: The name of the dtype that `dequantize` gives.
-    """
-
-    packed: UInt8[Array, "*rows bytes"]
-    root_scales: Float[Array, "*rows runs"]
-    key: UInt32[Array, "*keys 2"]
-    bits: int = dataclasses.field(metadata={"static": True})
-    block: int = dataclasses.field(metadata={"static": True})
-    dtype: str = dataclasses.field(metadata={"static": True})
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """That of the array that they stand for."""
-        *rows, runs = self.root_scales.shape
-        return (*rows, runs * self.block)
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes in the codes, the scales and the key."""
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+Centre = bool | Shaped[ArrayLike, "..."] | None
 
 
 def quantize(
@@ -61,6 +28,7 @@ def quantize(
     bits: int = 4,
     block: int | None = None,
     unbiased: bool = False,
+    centre: Centre = None,
     backend: BackendName | None = None,
 ) -> Codes:
     """Store each vector along the last axis in `bits` bits a number, and one scale.
@@ -85,16 +53,49 @@ def quantize(
         block: Rotate and scale each run of this many elements on its own. It must divide the length.
         unbiased: Use the scale ``<y, y> / <y, q>``, with which the mean over many keys converges to x. It is
             from EDEN (Vargaftik and others, ICML 2022). A relative squared error e becomes e / (1 - e).
+        centre: Subtract this first, so that the error is a share of the distance from it. True takes the mean
+            of each matrix's rows, and an array must broadcast to x. The codes hold it, and add it back.
         backend: None picks the fastest for the platform. A named one runs or raises.
     """
-    key, x = rotation.checked_key(key), as_inexact(x)
-    bits = checks.integer("bits", bits, most=8)
-    checks.choice("unbiased", unbiased, (False, True))
+    key, x = rotation.key_data(rotation.checked_key(key)), as_inexact(x)
     backends.check_name(backend)
-    if x.ndim == 0:
-        raise ValueError("x must have an axis to quantise along, but is a scalar; pass jnp.atleast_1d(x)")
-    block = lengths.run_length(x.shape[-1], None if block is None else checks.integer("block", block))
-    return _quantize(key, x, bits, block, bool(unbiased), backend)
+    form = _format(x.shape, x.dtype, bits, block, unbiased)
+    if centre is True and x.ndim < 2:
+        raise ValueError("centre=True takes the mean of several rows, and x is one vector")
+    centre = coding.mean_row(x, form.wide) if centre is True else _centre(centre, x.shape, form)
+    packed, roots = coding.encode(form, key, x, centre, backend)
+    return Codes(packed=packed, root_scales=roots, key=key, centre=centre, **vars(form))
+
+
+def zero_codes(
+    key: PRNGKeyArray,
+    shape: Sequence[int],
+    dtype: DTypeLike = jnp.float32,
+    *,
+    bits: int = 4,
+    block: int | None = None,
+    unbiased: bool = False,
+    centre: Shaped[ArrayLike, "..."] | None = None,
+) -> Codes:
+    """An empty cache, to fill with `.at[index].set(x)`. Until then a row stands for zeros, or for the centre.
+
+    The options are those of `quantize`.
+
+    >>> cache = zero_codes(jax.random.key(1), (8, 1024, 64)).at[:, 0].set(jnp.ones((8, 64)))
+    >>> (cache @ jnp.ones(64)).shape
+    (8, 1024)
+    """
+    key = rotation.key_data(rotation.checked_key(key))
+    shape = tuple(
+        checks.integer("each size in shape", size, 0)
+        for size in checks.per_axis("shape", shape, np.size(shape))
+    )
+    form = _format(shape, as_inexact(np.zeros((), dtype)).dtype, bits, block, unbiased)
+    *rows, runs = *shape[:-1], shape[-1] // form.block
+    size = runs * bytes_per_run(form.length, form.bits)
+    checks.fits_in_memory(f"a cache of shape {shape}", math.prod(rows) * size, "make it smaller")
+    packed, roots = jnp.zeros((*rows, size), jnp.uint8), jnp.zeros((*rows, runs), jnp.finfo(form.wide).dtype)
+    return Codes(packed=packed, root_scales=roots, key=key, centre=_centre(centre, shape, form), **vars(form))
 
 
 def dequantize(codes: Codes, *, backend: BackendName | None = None) -> Inexact[Array, "*rows n"]:
@@ -102,47 +103,70 @@ def dequantize(codes: Codes, *, backend: BackendName | None = None) -> Inexact[A
 
     A number that rounding would take past the dtype's largest becomes that largest one.
     """
-    if not isinstance(codes, Codes):
-        raise TypeError(f"codes must be what quantize returned, not of type {type(codes).__name__}")
     backends.check_name(backend)
-    # The kernels trust these shapes, and `jax.tree.map` can make any.
-    *rows, runs = np.shape(codes.root_scales) or (0,)
-    length = _rotation(checks.integer("codes.block", codes.block), codes.dtype)[0].length
-    packed = (*rows, runs * ops.bytes_per_run(length, checks.integer("codes.bits", codes.bits, most=8)))
-    key = (*rows[: max(np.ndim(codes.key) - 1, 0)], 2)
-    for name, shape, dtype in (("packed", packed, "uint8"), ("key", key, "uint32")):
-        if (found := getattr(codes, name)).shape != shape or found.dtype != dtype:
-            raise ValueError(
-                f"codes.{name} is {found.dtype}{list(found.shape)}, but the scales call for "
-                f"{dtype}{list(shape)}; index or join only the rows of packed and root_scales, and both alike"
-            )
-    if jax.dtypes.canonicalize_dtype(codes.dtype) != codes.dtype:
-        raise ValueError(f"these codes stand for {codes.dtype} numbers; turn on jax_enable_x64")
-    return _dequantize(codes, backend)
+    return coding.decode(*checked(codes), backend)
 
 
-def _rotation(block: int, dtype: Any) -> tuple[Rotation, int]:
-    """A run's rotation and its rounds. Saved codes depend on both."""
-    length = 2 * block if jnp.dtype(dtype).kind == "c" else block
-    rounds = 4 if length <= 256 else 3  # with three, the error of short sparse vectors varies with the key
-    return rotation.choose([length], rounds), rounds
+def nearest(
+    queries: Shaped[ArrayLike, "..."],
+    codes: Codes,
+    k: int = 10,
+    *,
+    metric: Literal["euclidean", "inner_product"] = "euclidean",
+    backend: BackendName | None = None,
+) -> tuple[Float[Array, "*queries k"], Int32[Array, "*queries k"]]:
+    """The distances and indices of the k rows of `dequantize(codes)` that are nearest to each query, in order.
+
+    The search is exhaustive, and holds no array of queries × rows. A row with NaN comes last, and of equal
+    rows the first comes first.
+
+    >>> x = jax.random.normal(jax.random.key(0), (1000, 64))
+    >>> distances, indices = nearest(x[7], quantize(jax.random.key(1), x), k=3)
+    >>> int(indices[0]), distances.shape
+    (7, (3,))
+
+    Args:
+        queries: One vector, or `(*batch, queries, n)`.
+        codes: Of `(*batch, rows, n)`. The batch axes broadcast, as in a matrix product.
+        k: From 1 to the number of rows.
+        metric: With "inner_product", the results are the largest products, in falling order.
+        backend: None picks the fastest for the platform. A named one runs or raises.
+    """
+    (form, arrays), queries = checked(codes), checks.batched("queries", queries, codes.shape[-1:])
+    backends.check_name(backend)
+    checks.choice("metric", metric, ("euclidean", "inner_product"))
+    if codes.ndim < 2:
+        raise ValueError(f"codes must have an axis of rows to search, but have shape {codes.shape}")
+    rows = checks.integer("the number of rows", codes.shape[-2], 0, checks.INT32_MAX)
+    if (k := checks.integer("k", k)) > rows:
+        raise ValueError(f"k={k} is more than the {rows} rows")
+    if jnp.iscomplexobj(queries) != form.is_complex or (form.is_complex and metric != "euclidean"):
+        raise TypeError("queries and codes must both be real, or both be complex with the Euclidean metric")
+    if arrays.centre is not None and arrays.centre.shape[-2] != 1:
+        raise ValueError("the rows to search must share one centre; quantize them together")
+    return products.nearest(form, arrays, queries, k, metric == "euclidean", backend)
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 6))
-def _quantize(key: Any, x: Array, bits: int, block: int, unbiased: bool, backend: str | None) -> Codes:
-    key, dtype, (spec, rounds) = rotation.key_data(key), x.dtype.name, _rotation(block, x.dtype)
-    if jnp.iscomplexobj(x):
-        x = jnp.stack([x.real, x.imag], -1).reshape(
-            *x.shape[:-1], 2 * x.shape[-1], out_sharding=explicit_sharding(x)
+def _format(shape: tuple[int, ...], dtype: Any, bits: Any, block: Any, unbiased: Any) -> Format:
+    bits = checks.integer("bits", bits, most=8)
+    checks.choice("unbiased", unbiased, (False, True))
+    if not shape:
+        raise ValueError("x must have an axis to quantise along, but is a scalar; pass jnp.atleast_1d(x)")
+    block = lengths.run_length(shape[-1], None if block is None else checks.integer("block", block))
+    return Format(bits, block, dtype.name, bool(unbiased))
+
+
+def _centre(given: Any, shape: tuple[int, ...], form: Format) -> Array | None:
+    """With as many axes as the rows, and a whole last one."""
+    if given is None or given is False:
+        return None
+    if given is True:
+        raise ValueError(
+            "an empty cache has no mean; give centre= an array, such as the mean of a prompt's rows"
         )
-    signs = spec.draw(key, rounds, x.shape[-1], backend)
-    packed, roots = ops.encode(x, signs, spec, bits=bits, unbiased=unbiased, backend=backend)
-    return Codes(packed=packed, root_scales=roots, key=key, bits=bits, block=block, dtype=dtype)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(codes: Codes, backend: str | None) -> Array:
-    (spec, rounds), real = _rotation(codes.block, codes.dtype), jnp.finfo(codes.dtype).dtype
-    signs = spec.draw(codes.key, rounds, codes.root_scales.shape[-1] * spec.length, backend)
-    x = ops.decode(codes.packed, codes.root_scales, signs, spec, bits=codes.bits, dtype=real, backend=backend)
-    return x if real == codes.dtype else lax.complex(*jnp.unstack(x.reshape(*codes.shape, 2), axis=-1))
+    centre = checks.array("centre", given, to_float=True)
+    checks.broadcasts("centre", centre.shape, shape)
+    if jnp.iscomplexobj(centre) and not form.is_complex:
+        raise TypeError(f"the rows are {form.dtype}, and the centre is complex")
+    centre = lax.broadcast_to_rank(lax.stop_gradient(centre).astype(form.wide), len(shape))
+    return jnp.broadcast_to(centre, (*centre.shape[:-1], shape[-1]))

@@ -1,12 +1,10 @@
 """The public operations: they check shapes, settle types, and bind the primitive."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Inexact, Shaped
 
@@ -14,6 +12,7 @@ from ffbjax import checks
 from ffbjax.backends import BackendName, check_name
 from ffbjax.local.fields import Fields, geometry_of
 from ffbjax.ops.local import primitive
+from ffbjax.ops.primitive import keeping_batch_sharding
 
 Input = Shaped[ArrayLike, "*batch_and_input"]
 Output = Shaped[ArrayLike, "*batch_and_output"]
@@ -144,7 +143,7 @@ def _in_one_type(
     geometry = geometry_of(fields)
     bind = partial(primitive.bind, result=result, geometry=geometry, precision=precision, backend=backend)
     batch_rank = 0 if result == "w" else len(primitive.batch_shape(data, result, geometry))
-    return _keeping_batch_sharding(bind, batch_rank, data.astype(wide), other.astype(wide)).astype(dtype)
+    return keeping_batch_sharding(bind, batch_rank, data.astype(wide), other.astype(wide)).astype(dtype)
 
 
 @jax.jit
@@ -163,22 +162,9 @@ def _patches(x: Array, fields: Fields) -> Array:
         return x
 
     # The gradient adds overlapping windows, so it too needs the wide type.
-    return _keeping_batch_sharding(cut, batch_rank, x.astype(_accumulator(x.dtype))).astype(x.dtype)
+    return keeping_batch_sharding(cut, batch_rank, x.astype(_accumulator(x.dtype))).astype(x.dtype)
 
 
 def _accumulator(dtype: jnp.dtype) -> jnp.dtype:
     """Floats narrower than float32 are summed in float32 and rounded once."""
     return jnp.dtype(jnp.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
-
-
-def _keeping_batch_sharding(function: Callable[..., Array], batch_rank: int, *operands: Array) -> Array:
-    """Call `function`. On a mesh with explicit axes, its result is sharded as the first operand's batch."""
-    for operand in operands:
-        if (mesh := jax.typeof(operand).sharding.mesh).explicit_axes:
-            spec = PartitionSpec(*tuple(jax.typeof(operands[0]).sharding.spec)[:batch_rank])
-            with jax.sharding.use_abstract_mesh(mesh):
-                sharding = NamedSharding(mesh, spec)
-                return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)(
-                    *operands
-                )
-    return function(*operands)

@@ -10,9 +10,10 @@ end's kernels get any x but float64:
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -25,21 +26,79 @@ from ffbjax.ops.levels import levels
 from ffbjax.ops.rotation import Rotation
 from ffbjax.ops.signs import with_last_axes
 
+CHUNK = 2**22  # numbers that plain JAX holds at once, where it could not hold those of every row
+
 
 def encode(
-    x: Array, signs: Array, spec: Rotation, *, bits: int, unbiased: bool, backend: str | None
+    x: Array, keys: Array, *, spec: Rotation, rounds: int, bits: int, unbiased: bool, backend: str | None
 ) -> list[Array]:
     """The packed codes and root scales of each run. Like `jnp.round`, this has a derivative of zero."""
-    operands = primitive.varying_alike(lax.stop_gradient(x), signs)
-    return encode_p.bind(*operands, spec=spec, bits=bits, unbiased=unbiased, backend=backend)
+
+    def run(keys: Array, x: Array) -> list[Array]:
+        operands = primitive.varying_alike(x, spec.draw(keys, rounds, x.shape[-1], backend))
+        return encode_p.bind(*operands, spec=spec, bits=bits, unbiased=unbiased, backend=backend)
+
+    return _by_key(run, spec, keys, lax.stop_gradient(x))
 
 
 def decode(
-    packed: Array, roots: Array, signs: Array, spec: Rotation, *, bits: int, dtype: Any, backend: str | None
+    packed: Array,
+    roots: Array,
+    keys: Array,
+    *,
+    spec: Rotation,
+    rounds: int,
+    bits: int,
+    dtype: Any,
+    backend: str | None,
 ) -> Array:
     """The rows that codes stand for, saturated at the largest finite number of `dtype`."""
-    operands = primitive.varying_alike(packed, roots.astype(scale_dtype(dtype)), signs)
-    return decode_p.bind(*operands, spec=spec, bits=bits, dtype=jnp.dtype(dtype), backend=backend)
+
+    def run(keys: Array, roots: Array, packed: Array) -> Array:
+        operands = primitive.varying_alike(
+            packed, roots, spec.draw(keys, rounds, roots.shape[-1] * spec.length, backend)
+        )
+        return decode_p.bind(*operands, spec=spec, bits=bits, dtype=jnp.dtype(dtype), backend=backend)
+
+    return _by_key(run, spec, keys, roots.astype(scale_dtype(dtype)), packed)
+
+
+def common_key(keys: Array, rows: Array) -> tuple[Array, Array]:
+    """A key for each matrix of rows, and whether they all have theirs. A row of zeros goes with any key."""
+    used = jnp.any(rows != 0, -1, keepdims=True)
+    key = jnp.max(jnp.where(used, keys, 0), -2, keepdims=True)
+    return key[..., 0, :], jnp.all(~used | (keys == key))
+
+
+def room(spec: Rotation, size: int) -> int:
+    """About how many numbers it takes to rotate a row by a key of its own."""
+    return size + 2 * spec.length**3 * spec.dense
+
+
+def _by_key(run: Callable[..., Any], spec: Rotation, keys: Array, *operands: Array) -> Any:
+    """``run(keys, *operands)``. A short run's rotation is a whole matrix, which many rows must share if they can."""
+    count, most = keys.size // 2, CHUNK // room(spec, 1)
+    if not spec.dense or count <= most:
+        return run(keys, *operands)
+
+    def flat(*operands: Array) -> Any:
+        *rows, own = (x.reshape(count, *x.shape[keys.ndim - 1 :]) for x in operands)
+        key, shared = common_key(own, rows[0].reshape(count, -1))
+        results = lax.cond(
+            shared,
+            lambda: run(key, *rows),
+            lambda: lax.map(lambda row: run(*row), (own, *rows), batch_size=most),
+        )
+        return jax.tree.map(lambda y: y.reshape(*keys.shape[:-1], *y.shape[1:]), results)
+
+    return primitive.keeping_batch_sharding(flat, operands[0].ndim - 1, *operands, keys)
+
+
+def unpack(packed: Array, roots: Array, length: int, bits: int) -> Array:
+    """Each code's level times its run's root, as (..., runs, length)."""
+    codes = _regroup(packed.reshape(*roots.shape, bytes_per_run(length, bits)), 8, bits, length)
+    table = np.concatenate([levels(bits), -levels(bits)]).astype(roots.dtype)
+    return _look_up(table, codes.astype(jnp.int32)) * roots[..., None]
 
 
 def bytes_per_run(length: int, bits: int) -> int:
@@ -94,9 +153,8 @@ def _decode(
         return kernel(packed, roots, rotation.with_rows(signs, roots), length=n, levels=table, dtype=dtype)
 
     shape = (*roots.shape[:-1], roots.shape[-1] * n)
-    codes = _regroup(packed.reshape(*roots.shape, bytes_per_run(n, bits)), 8, bits, n).astype(jnp.int32)
     # A root on each side of the rotation, since their product may be out of range when the result is not.
-    y = _look_up(np.concatenate([table, -table]).astype(roots.dtype), codes) * roots[..., None]
+    y = unpack(packed, roots, n, bits)
     x = rotation.implement(backend, devices, y.reshape(shape), signs, spec=spec, inverse=True)
     largest = float(jnp.finfo(dtype).max)
     return jnp.clip(x.reshape(y.shape) * roots[..., None], -largest, largest).reshape(shape).astype(dtype)

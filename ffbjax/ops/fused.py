@@ -25,7 +25,6 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
-from jax.sharding import NamedSharding, PartitionSpec
 
 from ffbjax.backends.base import Backend
 from ffbjax.backends.choice import BACKENDS
@@ -48,7 +47,7 @@ class Fused:
         batching.primitive_batchers[self.forward_p] = functools.partial(batch_forward, self.forward_p)
         for prim, function in ((self.tangent_p, self._tangent), (self.backward_p, self._backward)):
             ad.primitive_jvps[prim] = functools.partial(_jvp_of, function)
-            batching.primitive_batchers[prim] = functools.partial(_batch_nets, prim)
+            batching.primitive_batchers[prim] = functools.partial(primitive.batch_in_front, prim)
 
     def __call__(self, *operands: Array, outputs: int, scale: float, backend: str | None) -> Array:
         alike = primitive.varying_alike(*operands)
@@ -98,33 +97,24 @@ class Fused:
         wanted = zip(
             self.backward_p.bind(*primals, d_outputs, to_inputs=to_inputs, **params), tangents, strict=True
         )
-        return [None] * 3 + [_sum_to(ct, t.aval) if ad.is_undefined_primal(t) else None for ct, t in wanted]
+        return [None] * 3 + [
+            primitive.sum_to(ct, t.aval) if ad.is_undefined_primal(t) else None for ct, t in wanted
+        ]
 
 
 def per_net(operands: Sequence[ShapedArray], like: ShapedArray, last: int) -> ShapedArray:
     """`like` for the whole population, with `last` as its last size. Explicit shardings carry over."""
     nets = nets_of(*operands)
-    specs = [operand.sharding.spec for operand in operands]
-    axes = [next((spec[axis] for spec in specs if spec[axis]), None) for axis in range(len(nets))]
-    mesh = max((operand.sharding.mesh for operand in operands), key=lambda mesh: not mesh.empty)
-    sharding = NamedSharding(mesh, PartitionSpec(*axes, *tuple(like.sharding.spec)[len(nets) : -1], None))
+    sharding = primitive.joint_sharding(operands, len(nets), *tuple(like.sharding.spec)[len(nets) : -1], None)
     return like.update(shape=(*nets, *like.shape[len(nets) : -1], last), sharding=sharding, weak_type=False)
 
 
 def batch_forward(prim: Primitive, operands: Any, mapped: Any, **params: Any) -> tuple[Any, Any]:
     """A mapped axis is one more axis of nets, or of the batch when only the inputs have it."""
     if any(axis is not None for axis in mapped[1:]):
-        return _batch_nets(prim, operands, mapped, **params)
+        return primitive.batch_in_front(prim, operands, mapped, **params)
     rank = operands[2].ndim - 4
     return prim.bind(jnp.moveaxis(operands[0], mapped[0], rank), *operands[1:], **params), rank
-
-
-def _batch_nets(prim: Primitive, operands: Any, mapped: Any, **params: Any) -> tuple[Any, Any]:
-    pairs = zip(operands, mapped, strict=True)
-    results = prim.bind(
-        *(x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs), **params
-    )
-    return results, [0] * len(results) if prim.multiple_results else 0
 
 
 def _outputs_type(*operands: ShapedArray, outputs: int, **params: Any) -> ShapedArray:
@@ -139,12 +129,4 @@ def _cotangent_types(*operands: ShapedArray, to_inputs: bool, **params: Any) -> 
 def _jvp_of(function: Callable[..., Any], primals: Any, tangents: Any, **params: Any) -> Any:
     return jax.jvp(
         functools.partial(function, **params), list(primals), [*map(ad.instantiate_zeros, tangents)]
-    )
-
-
-def _sum_to(cotangent: Array, aval: ShapedArray) -> Array:
-    broadcast = [axis for axis, size in enumerate(aval.shape) if size != cotangent.shape[axis]]
-    total = jnp.sum(cotangent, broadcast, keepdims=True)
-    return (
-        total if jax.typeof(total).sharding.spec == aval.sharding.spec else jax.reshard(total, aval.sharding)
     )

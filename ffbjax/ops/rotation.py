@@ -64,8 +64,12 @@ def implement(
 
     runs = x.reshape(*x.shape[:-1], x.shape[-1] // spec.length, spec.length)
     runs = runs.astype(jnp.float32) if x.dtype.itemsize == 2 else runs  # round once, at the end
-    y = (_multiply if spec.dense else functools.partial(_rounds, backend))(runs, signs, spec, inverse)
-    return y.reshape(x.shape).astype(x.dtype)
+    # Runs whose sums could overflow are shrunk by a power of two meanwhile.
+    headroom = 2.0 ** (spec.length.bit_length() + 2)
+    huge = jnp.max(abs(runs), -1, keepdims=True) > float(jnp.finfo(runs.dtype).max) / headroom
+    gains = jnp.where(huge, headroom, 1).astype(runs.dtype)
+    y = (_multiply if spec.dense else functools.partial(_rounds, backend))(runs / gains, signs, spec, inverse)
+    return (y * gains).reshape(x.shape).astype(x.dtype)
 
 
 def with_rows(signs: Array, x: Array) -> Array:

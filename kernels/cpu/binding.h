@@ -6,6 +6,7 @@
 
 #include "kernels.h"
 #include "pool.h"
+#include "rotation_job.h"
 #include "xla/ffi/api/ffi.h"
 
 #define FFBJAX_EXPORT extern "C" __attribute__((visibility("default")))
@@ -30,6 +31,15 @@ inline std::optional<Type> real_type(ffi::DataType type) {
     default: return std::nullopt;
   }
 }
+
+template <class T>
+T* data(const Buffer& buffer) {
+  return static_cast<T*>(buffer.untyped_data());
+}
+
+using LevelTable = ffi::Span<const float>;
+
+inline Codebook codebook_of(LevelTable levels) { return {__builtin_ctzll(levels.size()) + 1, levels.begin()}; }
 
 inline PerNet per_net(const Buffer& buffer) { return {buffer.untyped_data(), buffer.dimensions().begin()}; }
 

@@ -24,34 +24,46 @@ const T* part_of(const Job& job, const PerNet& array, Index net, Index size) {
   return data;
 }
 
-// For each net, add(worker, net, begin, end, sum) adds samples to `size` zeros, and write(net, sum) gets the total.
+// Into how many shares each net's samples are cut, so that there is work for every thread.
+Index count_shares(int workers, Index nets, Index batch) { return max(1, min(workers / max(nets, 1), batch)); }
+
+// For each net, reduce(worker, net, begin, end, result) makes `size` elements of some of its samples, merge(result,
+// other) joins two such results, and write(net, result) gets the whole one.
 //
-// With fewer nets than workers, each net's samples are cut into shares, whose sums are added in a fixed order: the
-// result does not depend on which thread ran what.
-template <class T, class Add, class Write>
-bool sum_over_samples(Pool& pool, int workers, Index nets, Index batch, Index size, Add add, Write write) {
+// Shares are merged in a fixed order, so the result does not depend on which thread ran what.
+template <class T, class Reduce, class Merge, class Write>
+bool reduce_over_samples(Pool& pool, int workers, Index nets, Index batch, Index size, Reduce reduce, Merge merge,
+                         Write write) {
   if (nets == 0) return true;
-  const Index shares = max(1, min(workers / nets, batch));
-  const Scratch<T> sums(workers, size);
-  if (!sums) return false;
+  const Index shares = count_shares(workers, nets, batch);
+  const Scratch<T> results(workers, size);
+  if (!results) return false;
   share(pool, workers, nets * shares, [&](int worker, Index begin, Index end) {
     for (Index task = begin; task < end; ++task) {
       const Index net = task / shares, part = task % shares;
-      T* const sum = sums[shares == 1 ? worker : task];
-      std::memset(sum, 0, size * sizeof(T));
-      add(worker, net, batch * part / shares, batch * (part + 1) / shares, sum);
-      if (shares == 1) write(net, sum);
+      T* const result = results[shares == 1 ? worker : task];
+      reduce(worker, net, batch * part / shares, batch * (part + 1) / shares, result);
+      if (shares == 1) write(net, result);
     }
   });
   for (Index net = 0; shares > 1 && net < nets; ++net) {
-    T* const total = sums[net * shares];
-    for (Index part = 1; part < shares; ++part) {
-      const T* const sum = sums[net * shares + part];
-      for (Index i = 0; i < size; ++i) total[i] += sum[i];
-    }
-    write(net, total);
+    for (Index part = 1; part < shares; ++part) merge(results[net * shares], results[net * shares + part]);
+    write(net, results[net * shares]);
   }
   return true;
+}
+
+// The same for sums, to which add(worker, net, begin, end, sum) adds.
+template <class T, class Add, class Write>
+bool sum_over_samples(Pool& pool, int workers, Index nets, Index batch, Index size, Add add, Write write) {
+  const auto reduce = [&](int worker, Index net, Index begin, Index end, T* sum) {
+    std::memset(sum, 0, size * sizeof(T));
+    add(worker, net, begin, end, sum);
+  };
+  const auto merge = [&](T* sum, const T* other) {
+    for (Index i = 0; i < size; ++i) sum[i] += other[i];
+  };
+  return reduce_over_samples<T>(pool, workers, nets, batch, size, reduce, merge, write);
 }
 
 }  // namespace

@@ -15,12 +15,12 @@ FFBJAX_INLINE auto lane_numbers(std::integer_sequence<int, I...>) {
   return typename S::Bits{I...};
 }
 
-// Lane i takes lane from[i].
+// Lane i takes lane from[i], modulo their number.
 template <class S>
 FFBJAX_INLINE auto permute(typename S::V v, typename S::Bits from) {
 #ifdef __clang__
   typename S::V result;
-  for (int i = 0; i < S::lanes; ++i) result[i] = v[from[i]];
+  for (int i = 0; i < S::lanes; ++i) result[i] = v[from[i] & (S::lanes - 1)];
   return result;
 #else
   return __builtin_shuffle(v, from);

@@ -1,8 +1,7 @@
 // Numbers to packed codes and back, for a piece of one run. See Codebook for the layout.
 #pragma once
 
-#include "partial.h"
-#include "rotation_job.h"
+#include "levels.h"
 
 namespace ffbjax {
 namespace {
@@ -37,13 +36,13 @@ class Coder {
   // Packs the code of the level nearest to each of unit * y.
   Sums encode(const float* y, Index size, float unit, std::uint8_t* packed) const {
     Sums sums;
-    with_bits([&](auto bits) { sums = encode<bits>(y, size, unit, packed); });
+    with_bits(bits_, [&](auto bits) { sums = encode<bits>(y, size, unit, packed); });
     return sums;
   }
 
   // y = scale * each code's level.
   void decode(const std::uint8_t* packed, Index size, float scale, float* y) const {
-    with_bits([&](auto bits) { decode<bits>(packed, size, scale, y); });
+    with_bits(bits_, [&](auto bits) { decode<bits>(packed, size, scale, y); });
   }
 
   static float sum_of_squares(const float* y, Index size) {
@@ -59,33 +58,8 @@ class Coder {
   static constexpr Index kSlack = W;
 
  private:
-  template <int B = 1, class F>
-  FFBJAX_INLINE void with_bits(F f) const {
-    if constexpr (B < 8) {
-      if (bits_ > B) return with_bits<B + 1>(f);
-    }
-    f(std::integral_constant<int, B>{});
-  }
-
   // Which lanes of the vector at `at` come before `size`.
   static FFBJAX_INLINE Bits before(Index size, Index at) { return lane_numbers<S>(S::Lanes{}) < int(size - at); }
-
-  // table[index] for a table of K. A few permutes beat a load for each lane.
-  template <int K>
-  static FFBJAX_INLINE V look_up(const float* table, Bits index) {
-    if constexpr (K == 1) {
-      return S::splat(*table);
-    } else if constexpr (K > W && K <= 8 * W && W > 4) {
-      return (index & K / 2) == 0 ? look_up<K / 2>(table, index) : look_up<K / 2>(table + K / 2, index);
-    } else if constexpr (K <= W && W > 4) {
-      return permute<S>(S::load(table), index);
-    } else {
-      V found;
-      FFBJAX_UNROLL
-      for (int i = 0; i < W; ++i) found[i] = table[index[i] & (K - 1)];
-      return found;
-    }
-  }
 
   // A binary search among K levels, of which `index` has already narrowed it to one in kNodes.
   template <int K, int kNodes = 1>

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "halves.h"
 #include "partial.h"
@@ -37,6 +38,21 @@ class Rotator {
         window_(rotation.factor ? length_ : Index{1} << (63 - __builtin_clzll(length_))),
         scale_(T(1 / std::sqrt(double(window_)))) {}
 
+  // `apply` for numbers of any size. Runs whose sums could overflow are shrunk by a power of two meanwhile.
+  bool apply_in_range(const Panel& panel, const T* src, T* dst, const void* next_read, const void* next_written) const {
+    const T headroom = T(Index{4} << (64 - __builtin_clzll(length_)));
+    const T limit = std::numeric_limits<T>::max() / headroom;
+    if (!exceeds(panel.pool, src, panel.count * length_, limit)) return apply(panel, src, dst, next_read, next_written);
+    T gains[Panel::kMostRuns];
+    for (Index run = 0; run < panel.count; ++run) {
+      gains[run] = exceeds(panel.pool, src + run * length_, length_, limit) ? headroom : 1;
+    }
+    for (Index i = 0; i < panel.count * length_; ++i) dst[i] = src[i] / gains[i / length_];
+    const bool done = apply(panel, dst, dst, next_read, next_written);
+    for (Index i = 0; i < panel.count * length_; ++i) dst[i] *= gains[i / length_];
+    return done;
+  }
+
   // Meanwhile it fetches what the next panel reads and writes. Returns false if it ran out of memory.
   bool apply(const Panel& panel, const T* src, T* dst, const void* next_read, const void* next_written) const {
     const Index rest = length_ - window_;
@@ -62,6 +78,23 @@ class Rotator {
   }
 
  private:
+  // Whether any of these numbers is larger than `limit`, or is NaN.
+  static bool exceeds(Pool& pool, const T* x, Index size, T limit) {
+    using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+    const auto size_of = [](T number) {
+      Word bits;
+      std::memcpy(&bits, &number, sizeof bits);
+      return Word(bits << 1);
+    };
+    std::atomic<bool> found{false};
+    in_strips(pool, size, [&](Index at, Index count) {
+      Word largest = 0;
+      for (Index i = at; i < at + count; ++i) largest = size_of(x[i]) > largest ? size_of(x[i]) : largest;
+      if (largest > size_of(limit)) found = true;
+    });
+    return found;
+  }
+
   // The signs of neighbouring vectors, from a given one on.
   class Signs {
     static constexpr int kTop = 8 * sizeof(T) - 1;
@@ -290,7 +323,7 @@ bool rotate_directly(const Rotate& job, const Panels& panels) {
     const Index at = panel.first * job.rotation.length, size = panel.count * job.rotation.length;
     const T* const src = static_cast<const T*>(job.src) + at;
     T* const dst = static_cast<T*>(job.dst) + at;
-    return rotator.apply(panel, src, dst, src + size, dst + size);
+    return rotator.apply_in_range(panel, src, dst, src + size, dst + size);
   });
 }
 
@@ -305,7 +338,7 @@ bool rotate(const Rotate& job, Pool& pool) {
     float* const sums = wide[panel.worker];
     widen_panel(panel.pool, job.type, job.src, at, sums, size);
     const bool done =
-        rotator.apply(panel, sums, sums, element(job.type, job.src, at + size), element(job.type, job.dst, at + size));
+        rotator.apply_in_range(panel, sums, sums, element(job.type, job.src, at + size), element(job.type, job.dst, at + size));
     narrow_panel(panel.pool, job.type, sums, job.dst, at, size);
     return done;
   });

@@ -6,12 +6,6 @@ namespace ffbjax {
 namespace {
 
 using Factor = ffi::Span<const std::uint8_t>;
-using Levels = ffi::Span<const float>;
-
-template <class T>
-T* data(const Buffer& buffer) {
-  return static_cast<T*>(buffer.untyped_data());
-}
 
 // Sizes come from the buffers, since a device may hold only a share of the rows.
 Rotation describe(const Buffer& x, const Buffer& signs, Index length, Index order = 1, Factor factor = {}) {
@@ -21,8 +15,6 @@ Rotation describe(const Buffer& x, const Buffer& signs, Index length, Index orde
   const std::uint8_t* const codes = factor.size() ? factor.begin() : nullptr;
   return {keys, rows, row / length, length, data<std::uint32_t>(signs), rounds, words, order, codes};
 }
-
-Codebook describe(Levels levels) { return {__builtin_ctzll(levels.size()) + 1, levels.begin()}; }
 
 ffi::Error run_signs(ffi::ThreadPool threads, Buffer keys, Result signs) {
   const auto shape = signs->dimensions();
@@ -37,18 +29,18 @@ ffi::Error run_rotate(ffi::ThreadPool threads, Buffer x, Buffer signs, Result y,
   return dispatch(Rotate{rotation, inverse, *real_type(x.element_type()), data<void>(x), data<void>(*y)}, threads);
 }
 
-ffi::Error run_encode(ffi::ThreadPool threads, Buffer, Buffer x, Buffer signs, Result packed, Result roots,
-                      Index length, Levels levels, bool unbiased) {
+ffi::Error run_encode(ffi::ThreadPool threads, Buffer x, Buffer signs, Result packed, Result roots,
+                      Index length, LevelTable levels, bool unbiased) {
   if (x.element_count() == 0) return ffi::Error::Success();
-  return dispatch(Encode{describe(x, signs, length), describe(levels), unbiased, *real_type(x.element_type()),
+  return dispatch(Encode{describe(x, signs, length), codebook_of(levels), unbiased, *real_type(x.element_type()),
                          data<void>(x), data<std::uint8_t>(*packed), data<float>(*roots)},
                   threads);
 }
 
-ffi::Error run_decode(ffi::ThreadPool threads, Buffer, Buffer packed, Buffer roots, Buffer signs, Result x,
-                      Index length, Levels levels, float largest) {
+ffi::Error run_decode(ffi::ThreadPool threads, Buffer packed, Buffer roots, Buffer signs, Result x,
+                      Index length, LevelTable levels, float largest) {
   if (x->element_count() == 0) return ffi::Error::Success();
-  return dispatch(Decode{describe(*x, signs, length), describe(levels), data<std::uint8_t>(packed), data<float>(roots),
+  return dispatch(Decode{describe(*x, signs, length), codebook_of(levels), data<std::uint8_t>(packed), data<float>(roots),
                          *real_type(x->element_type()), largest, data<void>(*x)},
                   threads);
 }
@@ -73,11 +65,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ffbjax_cpu_encode, run_encode,
                               on_threads()
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
-                                  .Arg<Buffer>()
                                   .Ret<Buffer>()
                                   .Ret<Buffer>()
                                   .Attr<Index>("length")
-                                  .Attr<Levels>("levels")
+                                  .Attr<LevelTable>("levels")
                                   .Attr<bool>("unbiased"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ffbjax_cpu_decode, run_decode,
@@ -85,10 +76,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ffbjax_cpu_decode, run_decode,
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
-                                  .Arg<Buffer>()
                                   .Ret<Buffer>()
                                   .Attr<Index>("length")
-                                  .Attr<Levels>("levels")
+                                  .Attr<LevelTable>("levels")
                                   .Attr<float>("largest"));
 
 }  // namespace ffbjax

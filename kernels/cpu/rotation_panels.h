@@ -10,12 +10,6 @@
 namespace ffbjax {
 namespace {
 
-// The pool of a thread that already has its share.
-struct Alone final : Pool {
-  int threads() const override { return 1; }
-  void run(Index count, int, Work work, void* context) override { work(context, 0, 0, count); }
-};
-
 // Covers [0, size) with calls to work(begin, count), on as many threads as that many elements deserve.
 template <class Work>
 void in_strips(Pool& pool, Index size, Work work) {

@@ -8,6 +8,12 @@
 namespace ffbjax {
 namespace {
 
+// The pool of a thread that already has its share.
+struct Alone final : Pool {
+  int threads() const override { return 1; }
+  void run(Index count, int, Work work, void* context) override { work(context, 0, 0, count); }
+};
+
 // How many threads a job deserves, given how many elements it passes over. Waking one costs about
 // as much as this many elements do.
 int workers_for(const Pool& pool, Index elements) {

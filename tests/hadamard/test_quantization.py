@@ -272,8 +272,8 @@ def test_codes_that_do_not_fit_together_are_refused():
     codes = quantize(KEY, normal(2, 32))
     with pytest.raises(TypeError, match="what quantize returned"):
         dequantize(codes.packed)
-    with pytest.raises(ValueError, match=r"codes\.key is uint32\[\]"):
-        dequantize(jax.tree.map(lambda leaf: leaf[0], codes))
+    with pytest.raises(ValueError, match=r"codes\.packed is uint8\[2, 1\].*uint8\[2, 16\]"):
+        dequantize(jax.tree.map(lambda leaf: leaf[:, :1], codes))
     with pytest.raises(ValueError, match=r"codes\.packed is uint8\[2, 16\].*uint8\[2, 32\]"):
         dequantize(dataclasses.replace(codes, bits=8))
     with pytest.raises(ValueError, match="turn on jax_enable_x64"):

@@ -8,18 +8,19 @@ from jax import Array
 
 from ffbjax.backends import build, library
 from ffbjax.backends.base import Backend, Transform
-from ffbjax.backends.cpu import fused, local, rotation, transform
+from ffbjax.backends.cpu import fused, local, products, rotation, transform
 
 
 class Cpu(Backend):
     name = platform = "cpu"
     splits_any_axis = False
-    kernels = fused.KERNELS | rotation.KERNELS | local.KERNELS
+    kernels = fused.KERNELS | rotation.KERNELS | local.KERNELS | products.KERNELS
 
     @cached_property
     def _failure(self) -> str | None:
         try:
-            library.register(transform.TARGETS + fused.TARGETS + rotation.TARGETS + local.TARGETS, "cpu")
+            modules = transform, fused, rotation, local, products
+            library.register([target for module in modules for target in module.TARGETS], "cpu")
         except library.UnavailableError as error:
             return str(error)
         library.load().ffbjax_use_simd(instruction_sets()[-1].encode())

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.typing import NDArray
 
 from ffbjax.backends import ffi
@@ -37,34 +37,30 @@ def rotate(x: Array, signs: Array, *, length: int, factor: Factor | None, invers
 def encode(x: Array, signs: Array, *, length: int, levels: NDArray, unbiased: bool) -> list[Array]:
     *rows, size = x.shape
     runs, bits = size // length, len(levels).bit_length()
-    packed, roots = ffi.call(
+    return ffi.call(
         "ffbjax_cpu_encode",
-        [_results_of(np.uint8, x), x, signs],
-        [(*rows, runs * -(-length * bits // 8)), (*rows, runs, 4)],
+        [x, signs],
+        [(*rows, runs * -(-length * bits // 8)), (*rows, runs)],
+        dtypes=[np.uint8, np.float32],
         batch_axes=signs.ndim - 2,
         length=np.int64(length),
         levels=levels,
         unbiased=np.bool_(unbiased),
     )
-    return [packed, lax.bitcast_convert_type(roots, np.float32)]
 
 
 def decode(packed: Array, roots: Array, signs: Array, *, length: int, levels: NDArray, dtype: Any) -> Array:
     (x,) = ffi.call(
         "ffbjax_cpu_decode",
-        [_results_of(dtype, roots), packed, roots, signs],
+        [packed, roots, signs],
         [(*roots.shape[:-1], roots.shape[-1] * length)],
+        dtypes=[dtype],
         batch_axes=signs.ndim - 2,
         length=np.int64(length),
         levels=levels,
         largest=np.float32(jnp.finfo(dtype).max),
     )
     return x
-
-
-def _results_of(dtype: Any, rows: Array) -> Array:
-    """An empty first operand, which gives the results its dtype."""
-    return jnp.zeros((*rows.shape[:-1], 0), dtype)
 
 
 TARGETS = ["ffbjax_cpu_signs", "ffbjax_cpu_rotate", "ffbjax_cpu_encode", "ffbjax_cpu_decode"]
