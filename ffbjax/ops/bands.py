@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -48,6 +49,7 @@ def _fold(x: Array, size: int) -> Array:
     return padded.reshape(*batch, copies, size).sum(-2)
 
 
+@jax.checkpoint  # or a gradient would keep each shifted copy of x
 def _band(weights: Array, x: Array) -> Array:
     taps, width = weights.shape[-2:]
     wrapped = jnp.concatenate([x, x[..., : taps - 1]], -1)

@@ -50,6 +50,21 @@ void expect(bool right, const char* what, Index a, Index b, Index c) {
   if (!right) ++failures, std::printf("wrong: %s %ld %ld %ld\n", what, long(a), long(b), long(c));
 }
 
+template <class Job>
+void run(const Job& job) {
+  Threads threads;
+  ffbjax::BorrowedPool pool(threads);
+  ffbjax::run<ffbjax::Isa::portable>(job, pool);
+}
+
+// Whether the squared distance from `expected` is at most this share of its squared length.
+template <class T>
+bool near(const T* found, const Wide& expected, double share) {
+  double error = 0, energy = 0;
+  for (const double value : expected) error += std::pow(*found++ - value, 2), energy += value * value;
+  return error <= share * energy;
+}
+
 void plain_wht(Wide& x, Index length, Index inner) {
   for (Index half = inner; half < length * inner; half *= 2) {
     for (Index run = 0; run < Index(x.size()); run += 2 * half) {

@@ -5,21 +5,6 @@
 using ffbjax::Type;
 using Words = std::vector<std::uint32_t>;
 
-template <class Job>
-void run(const Job& job) {
-  Threads threads;
-  ffbjax::BorrowedPool pool(threads);
-  ffbjax::run<ffbjax::Isa::portable>(job, pool);
-}
-
-// Whether the squared distance from `expected` is at most this share of its squared length.
-template <class T>
-bool near(const T* found, const Wide& expected, double share) {
-  double error = 0, energy = 0;
-  for (const double value : expected) error += std::pow(*found++ - value, 2), energy += value * value;
-  return error <= share * energy;
-}
-
 Wide plain_rotation(Wide x, const ffbjax::Rotation& r) {
   const Index n = r.length, window = Index{1} << int(std::log2(n)), rest = n - window;
   for (Index run = 0; run < r.keys * r.rows * r.runs; ++run) {

@@ -1,9 +1,11 @@
 """Rotations and their codes, as compiled for H100s."""
 
+import re
+
 import jax
 import pytest
 
-from ffbjax import dequantize, quantize, rotate
+from ffbjax import dequantize, nearest, quantize, rotate
 
 pytestmark = pytest.mark.optimised
 ROWS = 4096
@@ -31,3 +33,20 @@ def test_codes_are_made_and_read_on_each_card_without_a_loop(four, backend_name)
         return codes, dequantize(codes, backend=backend_name)
 
     assert compiled(four, there_and_back, 1024).main.launches <= 40
+
+
+def test_products_and_nearest_hold_a_chunk_and_move_no_rows(four, backend_name):
+    rows = 4 * 2**20
+    codes = jax.tree.map(
+        lambda x: four.array(*x.shape, dtype=x.dtype, sharded=True),
+        jax.eval_shape(quantize, KEY, jax.ShapeDtypeStruct((rows, 768), "float32")),
+    )
+
+    def everything(codes, q):
+        weights = jax.nn.softmax(codes.matmul(q[0], backend=backend_name))
+        return codes.rmatmul(weights, backend=backend_name), nearest(q, codes, backend=backend_name)
+
+    program = four.compile(everything, codes, four.array(100, 768))
+    assert None not in program.main.all_turns
+    assert program.scratch <= 0.05 * rows // 4 * 768 * 4
+    assert not re.search(r"= u8\[.* all-(gather|to-all)", program.text)

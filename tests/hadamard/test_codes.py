@@ -107,7 +107,11 @@ def test_sharding_sees_rows(codes, kind):
     with jax.set_mesh(mesh):
         placed = jax.device_put(codes, rows)
         assert collectives_in(jax.jit(dequantize).lower(placed)) == set()
-        for f in (dequantize, jax.vmap(dequantize), jax.shard_map(dequantize, in_specs=rows.spec, out_specs=rows.spec)):
+        for f in (
+            dequantize,
+            jax.vmap(dequantize),
+            jax.shard_map(dequantize, in_specs=rows.spec, out_specs=rows.spec),
+        ):
             assert_close(jax.jit(f)(placed), expected, steps=64)
         leaves = jax.tree.leaves(quantize(KEY, jax.device_put(X, rows)))
     assert all(leaf.sharding.is_equivalent_to(rows, 3) for leaf in leaves)
@@ -122,10 +126,19 @@ def test_many_short_rows_share_their_matrix_if_they_can(monkeypatch):
         assert_rows(joined.at[:].set(np.tile(normal(11, 8), (2, 1))), dequantize(joined))
 
 
-ARRAYS = [(np.array([3, 0]),), ([1, 2], [0, -1]), (slice(None), [[0], [5]]), (X[..., 0] > 0,), ([True, False, True, True], 2)]
+ARRAYS = [
+    (np.array([3, 0]),),
+    ([1, 2], [0, -1]),
+    (slice(None), [[0], [5]]),
+    (X[..., 0] > 0,),
+    ([True, False, True, True], 2),
+]
 
 
-@given(index=basic_indices((4, 6), allow_newaxis=True, allow_ellipsis=False) | st.sampled_from(ARRAYS), form=st.sampled_from([*FORMS]))
+@given(
+    index=basic_indices((4, 6), allow_newaxis=True, allow_ellipsis=False) | st.sampled_from(ARRAYS),
+    form=st.sampled_from([*FORMS]),
+)
 def test_any_index_is_numpys(index, form):
     codes = FORMS[form]()
     rows = np.array(dequantize(codes))
@@ -143,7 +156,11 @@ def test_len_ellipses_and_traced_indices(codes):
 def test_set_encodes_as_quantize_did(codes):
     zeroed = codes.at[:, 1:3].set(0)
     assert not np.array_equal(zeroed.packed, codes.packed)
-    for filled in (zeroed.at[:, 1:3].set(X[:, 1:3]), jax.jit(lambda c, t: c.at[:, t].set(X[:, 1:3]))(zeroed, np.array([1, 2])), zeroed.at[:, 1:3].set(codes[:, 1:3])):
+    for filled in (
+        zeroed.at[:, 1:3].set(X[:, 1:3]),
+        jax.jit(lambda c, t: c.at[:, t].set(X[:, 1:3]))(zeroed, np.array([1, 2])),
+        zeroed.at[:, 1:3].set(codes[:, 1:3]),
+    ):
         assert_rows(filled, dequantize(codes))
 
 
@@ -152,7 +169,9 @@ def test_a_loop_fills_an_empty_cache(centre):
     options = {"bits": 3, "block": 16, "centre": centre}
     empty = zero_codes(KEY, X.shape, **options)
     assert_rows(empty, np.zeros_like(X) + (0 if centre is None else centre))
-    full = jax.jit(lambda: jax.lax.fori_loop(0, 6, lambda t, cache: cache.at[:, t].set(jnp.asarray(X)[:, t]), empty))()
+    full = jax.jit(
+        lambda: jax.lax.fori_loop(0, 6, lambda t, cache: cache.at[:, t].set(jnp.asarray(X)[:, t]), empty)
+    )()
     assert_rows(full, dequantize(quantize(KEY, X, **options)))
 
 

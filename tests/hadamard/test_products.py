@@ -31,7 +31,9 @@ def check_nearest(queries, codes, k, metric, name=None):
     rows, vectors = wide(dequantize(codes)), np.atleast_2d(wide(queries))
     squares = np.sum(abs(vectors) ** 2, -1)[..., None] + np.sum(abs(rows) ** 2, -1)[..., None, :]
     products = (vectors @ rows.conj().mT).real
-    costs, found = (squares - 2 * products, wide(values) ** 2) if metric == "euclidean" else (-products, -values)
+    costs, found = (
+        (squares - 2 * products, wide(values) ** 2) if metric == "euclidean" else (-products, -values)
+    )
     costs = costs if np.ndim(queries) > 1 else costs[..., 0, :]
     for expected in (np.sort(costs)[..., :k], np.take_along_axis(costs, np.asarray(indices), -1)):
         np.testing.assert_allclose(found, expected, atol=4e-6 * np.nanmax(squares, initial=0))
@@ -91,7 +93,16 @@ def test_rows_of_several_keys_and_empty_rows(name):
 
 @pytest.mark.parametrize(
     ("rows", "vectors"),
-    [((), ()), ((), (2, 3)), ((5,), ()), ((5,), (2, 3, 4)), ((2, 5), ()), ((2, 1, 5), (3, 4)), ((0,), (2,)), ((5,), (0,))],
+    [
+        ((), ()),
+        ((), (2, 3)),
+        ((5,), ()),
+        ((5,), (2, 3, 4)),
+        ((2, 5), ()),
+        ((2, 1, 5), (3, 4)),
+        ((0,), (2,)),
+        ((5,), (0,)),
+    ],
     ids=str,
 )
 def test_shapes_are_those_of_matmul(rows, vectors):
@@ -162,7 +173,9 @@ def test_derivatives_and_vmap(name):
     for axes in ((0, 0), (None, 0), (0, None)):
         own, vectors = (x if axis == 0 else x[0] for x, axis in zip((codes, q), axes, strict=True))
         found, expected = (
-            jax.jit(jax.value_and_grad(lambda q, f=f, x=x, axes=axes: jnp.sum(jax.vmap(f, axes)(x, q) ** 2)))(vectors)
+            jax.jit(jax.value_and_grad(lambda q, f=f, x=x, axes=axes: jnp.sum(jax.vmap(f, axes)(x, q) ** 2)))(
+                vectors
+            )
             for f, x in ((attend, own), (plain, dequantize(own)))
         )
         jax.tree.map(functools.partial(assert_close, steps=256), found, expected)

@@ -83,6 +83,18 @@ def test_tiny_numbers_are_not_flushed_to_zero(n):
         assert np.linalg.norm(np.float64(y)) == pytest.approx(2e-37 * np.sqrt(n), rel=1e-3, abs=0)
 
 
+@pytest.mark.parametrize("name", [None, "matmul"])
+@pytest.mark.parametrize(("n", "size"), [(128, 1e37), (96, 1e37), (2**14, 1e36)])
+def test_huge_numbers_that_line_up_do_not_overflow(name, n, size):
+    one_hot = np.float32(np.arange(n) == 3)
+    x = np.sign(unrotate(KEY, one_hot)) * np.float32([[size], [2e-37]])
+    for y in (
+        rotate(KEY, x, backend=name),
+        unrotate(KEY, np.sign(rotate(KEY, one_hot)) * abs(x), backend=name),
+    ):
+        assert_close(y / abs(x), np.tile(one_hot * n**0.5, (2, 1)), steps=64)
+
+
 @pytest.mark.parametrize(("rounds", "options"), [(2, {"block": 20}), (1, {"factor": SKEW, "block": 8})])
 def test_the_pure_form(rounds, options):
     check(normal(3, 40, dtype="bfloat16"), rounds, backend="matmul", **options)
