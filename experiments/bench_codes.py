@@ -39,18 +39,18 @@ DATA = {
 
 
 def searches(x: np.ndarray, bits: int) -> Iterator[tuple[str, Search]]:
-    """Each gets and gives NumPy arrays. faiss always centres, and turbovec is calibrated."""
-    for name, unbiased in (("ffbjax", False), ("ffbjax, `unbiased`", True)):
-        codes = quantize(KEY, x, bits=bits, centre=True, unbiased=unbiased)
-        yield name, lambda q, codes=codes: np.asarray(nearest(q, codes, K)[1])
-    index = faiss.index_factory(x.shape[1], f"HR,RaBitQfs{bits}")
-    index.train(x[:100_000])
-    index.add(x)
-    yield "faiss", lambda q: index.search(q, K)[1]
+    """Each with its name and bytes a row. It gets and gives NumPy arrays. faiss always centres, and turbovec is calibrated."""
+    codes = quantize(KEY, x, bits=bits, centre=True)
+    yield f"ffbjax | {codes.nbytes // len(x)}", lambda q: np.asarray(nearest(q, codes, K)[1])
+    for rotation in ("HR", "HRk"):  # the first pads to a power of two
+        index = faiss.index_factory(x.shape[1], f"{rotation},RaBitQfs{bits}")
+        index.train(x[:100_000])
+        index.add(x)
+        yield f"faiss `{rotation}` | {index.sa_code_size()}", lambda q, index=index: index.search(q, K)[1]
     turbo = turbovec.TurboQuantIndex(x.shape[1], bits)
     turbo.calibrate(x[:4096])
     turbo.add(x)
-    yield "turbovec", lambda q: turbo.search(q, K)[1]
+    yield f"turbovec | {len(turbo.to_bytes()) // len(x)}", lambda q: turbo.search(q, K)[1]
 
 
 def search(name: str) -> None:
@@ -60,7 +60,7 @@ def search(name: str) -> None:
     queries, x = x[:QUERIES], x[QUERIES:]
     truth = faiss.knn(queries, x, K)[1]
     print(f"\n{name}, {len(x):,} × {x.shape[1]}\n")
-    print("| bits | | 1 query, ms | 100 queries, ms | recall@10 |\n|--:|---|--:|--:|--:|")
+    print("| bits | | bytes a row | 1 query, ms | 100 queries, ms | recall@10 |\n|--:|---|--:|--:|--:|--:|")
 
     def report(bits: int, found: dict[str, Search]) -> None:
         # Idle threads of a peer's pool go on spinning, so each gets long turns.
@@ -84,11 +84,11 @@ def search(name: str) -> None:
     report(
         32,
         {
-            "JAX": lambda q: np.asarray(plain(q)),
-            "faiss": lambda q: faiss.knn(q, x, K, faiss.METRIC_INNER_PRODUCT)[1],
+            f"JAX | {x[0].nbytes}": lambda q: np.asarray(plain(q)),
+            f"faiss | {x[0].nbytes}": lambda q: faiss.knn(q, x, K, faiss.METRIC_INNER_PRODUCT)[1],
         },
     )
-    for bits in (2, 4):
+    for bits in (2, 3, 4) if name == "embeddings" else (2, 4):
         report(bits, dict(searches(x, bits)))
 
 

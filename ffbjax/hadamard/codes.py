@@ -250,15 +250,9 @@ class _At:
         else:
             arrays, new = codes._arrays, _encoded_like(old, as_inexact(x), backend)
         index = indexing.of_rows(self.index, codes.shape)
-        changed = [name for name in ("packed", "roots", "key", "seal") if getattr(new, name) is not None]
-        return codes._with(
-            arrays._replace(
-                **{
-                    name: jnp.asarray(getattr(arrays, name)).at[index].set(getattr(new, name))
-                    for name in changed
-                }
-            )
-        )
+        rows = {name: own for name, own in new._asdict().items() if own is not None and name != "centre"}
+        changed = {name: jnp.asarray(getattr(arrays, name)).at[index].set(own) for name, own in rows.items()}
+        return codes._with(arrays._replace(**changed))
 
 
 def _encoded_like(old: Codes, x: Array, backend: BackendName | None) -> Any:

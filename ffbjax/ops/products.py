@@ -30,7 +30,6 @@ from ffbjax.ops import chunks, codes, primitive
 from ffbjax.ops.levels import levels
 from ffbjax.ops.rotation import Rotation
 
-Operands = Sequence[Array]
 
 
 def bind(prim: Primitive, *operands: Array, **params: Any) -> Any:
@@ -42,87 +41,64 @@ def _batch_shape(operands: Sequence[Any]) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(x.shape[:-2] for x in operands))
 
 
-def _in_shares(devices: int, x: Array, rows: int, axis: int = -2) -> Array:
-    """With one more batch axis, for each device's share of the rows."""
-    shares = math.gcd(rows, devices) if x.shape[axis] == rows else 1
-    cut = x.reshape(*x.shape[:axis], shares, x.shape[axis] // shares, *x.shape[axis:][1:])
-    return jnp.moveaxis(cut, axis - 1, -3)
-
-
 def _run(
-    name: str,
-    backend: Backend,
-    devices: int,
-    other: Array,
-    *coded: Array,
-    spec: Rotation,
-    rounds: int,
-    bits: int,
-    **more: Any,
+    name: str, backend: Backend, *operands: Array, spec: Rotation, rounds: int, bits: int, **more: Any
 ) -> Any:
-    """For each share of the rows. `other` already has that axis."""
-    packed, roots, keys = (_in_shares(devices, x, coded[0].shape[-2]) for x in coded)
+    other, packed, roots, keys = operands
     if (kernel := backend.kernel(name, roots)) and not spec.dense and roots.dtype == np.float32:
-        return kernel(
-            other, packed, roots, keys, length=spec.length, rounds=rounds, levels=levels(bits), **more
-        )
-    pure = functools.partial(getattr(chunks, name), other, **more)
-    return chunks.Rows(backend, packed, roots, keys, spec, rounds, bits).read_by(
-        pure, _batch_shape([other, roots, keys])
-    )
+        return kernel(*operands, length=spec.length, rounds=rounds, levels=levels(bits), **more)
+    rows = chunks.Rows(backend, packed, roots, keys, spec, rounds, bits)
+    return rows.read_by(functools.partial(getattr(chunks, name), other, **more), _batch_shape(operands))
 
 
-def _score(backend: Backend, devices: int, vectors: Array, *coded: Array, **params: Any) -> Array:
-    scores = _run("score", backend, devices, vectors[..., None, :, :], *coded, **params)
-    return scores.reshape(*scores.shape[:-3], -1, scores.shape[-1])
+def _run_together(name: str, backend: Backend, other: Array, *coded: Array, **params: Any) -> Any:
+    """On one device. Vectors that share their codes go together, so that the codes are read once.
+
+    Otherwise the codes keep their shape: before a reshape, XLA would repeat an update of a cache on a copy.
+    """
+    rank = other.ndim - 2
+    shared = [axis for axis, size in enumerate(_batch_shape(coded)) if size == 1 < other.shape[axis]]
+    together = jnp.moveaxis(other, shared, range(rank - len(shared), rank))
+    together = together.reshape(*together.shape[: rank - len(shared)], -1, other.shape[-1])
+
+    def apart(y: Array) -> Array:
+        at = y.ndim - (1 if name == "score" else 2)
+        y = y.reshape(*y.shape[:at], *(other.shape[axis] for axis in [*shared, -2]), *y.shape[at + 1 :])
+        return jnp.moveaxis(y, range(at, at + len(shared)), shared)
+
+    return jax.tree.map(apart, _run(name, backend, together, *(x.squeeze(shared) for x in coded), **params))
 
 
-def _combine(backend: Backend, devices: int, weights: Array, *coded: Array, **params: Any) -> Array:
-    shares = _in_shares(devices, weights, weights.shape[-1], axis=-1)
-    return _run("combine", backend, devices, shares, *coded, **params).sum(-3)
-
-
-def _nearest(
-    backend: Backend, devices: int, vectors: Array, *coded: Array, k: int, **params: Any
-) -> Operands:
+def _run_in_shares(name: str, backend: Backend, devices: int, other: Array, *coded: Array, **params: Any) -> Any:
+    """Each device's share of the rows is one more matrix, so that XLA can leave it where it is."""
     rows = coded[0].shape[-2]
     each = rows // math.gcd(rows, devices)
-    costs, indices = _run(
-        "nearest", backend, devices, vectors[..., None, :, :], *coded, k=min(k, each), **params
-    )
-    indices += np.arange(0, rows, each, np.int32).reshape(*[1] * (indices.ndim - 3), -1, 1, 1)
-    costs, indices = (
-        jnp.swapaxes(x, -3, -2).reshape(*x.shape[:-3], x.shape[-2], -1) for x in (costs, indices)
-    )
-    return (costs, indices) if each == rows else chunks.least(k, costs, indices)
+    coded = tuple(x.reshape(*x.shape[:-2], -1, min(each, x.shape[-2]), x.shape[-1]) for x in coded)
+    if name == "combine":
+        weights = jnp.swapaxes(other.reshape(*other.shape[:-1], -1, each), -3, -2)
+        return _run(name, backend, weights, *coded, **params).sum(-3)
+    if name == "score":
+        scores = _run(name, backend, other[..., None, :, :], *coded, **params)
+        return scores.reshape(*scores.shape[:-3], rows, -1)
+    k = params.pop("k")
+    costs, indices = _run(name, backend, other[..., None, :, :], *coded, k=min(k, each), **params)
+    indices += each * jax.lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 3)
+    return chunks.least(k, *(x.swapaxes(-3, -2).reshape(*x.shape[:-3], x.shape[-2], -1) for x in (costs, indices)))
 
 
-def _define(name: str, run: Callable[..., Any], types: Callable[..., Any], count_axis: int) -> Primitive:
-    def implement(backend: Backend, devices: int, other: Array, *coded: Array, **params: Any) -> Any:
-        """Vectors that share their codes go together, so that the codes are read once."""
-        if other.size * coded[1].size == 0:
-            results = types(*map(jax.typeof, (other, *coded)), **params)
+def _define(name: str, types: Callable[..., Any]) -> Primitive:
+    def implement(backend: Backend, devices: int, *operands: Array, **params: Any) -> Any:
+        if not all(x.size for x in operands):
+            results = types(*map(jax.typeof, operands), **params)
             return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), results)
-        shared = [axis for axis, size in enumerate(_batch_shape(coded)) if size == 1 and devices == 1]
-        sizes, rank = [other.shape[axis] for axis in shared], other.ndim - 2
-        together = jnp.moveaxis(other, shared, range(rank - len(shared), rank))
-        together = together.reshape(*together.shape[: rank - len(shared)], -1, other.shape[-1])
-        results = run(backend, devices, together, *(x.squeeze(shared) for x in coded), **params)
+        if devices > 1:
+            return _run_in_shares(name, backend, devices, *operands, **params)
+        return _run_together(name, backend, *operands, **params)
 
-        def apart(y: Array) -> Array:
-            at = y.ndim + count_axis
-            y = y.reshape(*y.shape[:at], *sizes, other.shape[-2], *y.shape[at + 1 :])
-            return jnp.moveaxis(y, range(at, at + len(shared)), shared)
+    def length(*operands: ShapedArray, spec: Rotation, **params: Any) -> int:
+        return spec.length
 
-        return jax.tree.map(apart, results)
-
-    prim = primitive.define(
-        f"ffbjax_{name}",
-        types,
-        implement,
-        multiple_results=name == "nearest",
-        length=lambda *_, spec, **params: spec.length,
-    )
+    prim = primitive.define(f"ffbjax_{name}", types, implement, multiple_results=name == "nearest", length=length)
     batching.primitive_batchers[prim] = functools.partial(primitive.batch_in_front, prim)
     return prim
 
@@ -148,9 +124,9 @@ def _nearest_types(*operands: ShapedArray, k: int, **params: Any) -> list[Shaped
     return [costs, costs.update(dtype=np.dtype(np.int32))]
 
 
-score_p = _define("score", _score, _scores_type, -1)
-combine_p = _define("combine", _combine, _sums_type, -2)
-nearest_p = _define("nearest", _nearest, _nearest_types, -2)
+score_p = _define("score", _scores_type)
+combine_p = _define("combine", _sums_type)
+nearest_p = _define("nearest", _nearest_types)
 
 
 def _along_other(prim: Primitive, tangent: Array, other: Array, *coded: Array, **params: Any) -> Array:

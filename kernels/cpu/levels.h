@@ -22,6 +22,10 @@ FFBJAX_INLINE typename S::V look_up(const float* table, typename S::Bits index) 
   constexpr int W = S::lanes;
   if constexpr (K == 1) {
     return S::splat(*table);
+#if defined(__AVX512F__) && FFBJAX_VECTOR_BYTES == 64
+  } else if constexpr (K == 2 * W) {
+    return _mm512_permutex2var_ps(S::load(table), (__m512i)index, S::load(table + W));
+#endif
   } else if constexpr (K > W && K <= 8 * W && W > 4) {
     return (index & K / 2) == 0 ? look_up<K / 2>(table, index) : look_up<K / 2>(table + K / 2, index);
   } else if constexpr (K <= W && W > 4) {

@@ -73,7 +73,7 @@ bool search(const Nearest& task, Part<B>& part, Index begin, Index end, Entry* h
     offer(heaps + vector * task.k, task.k, Entry::of(found, stretch.first + row));
   };
 #ifdef FFBJAX_SCREENS
-  if constexpr (4 % B == 0) {
+  if constexpr (B <= 4) {
     const auto screened = [&](auto vnni) {
       Screen<B, vnni> screen(part, task.euclidean);
       const auto work = [&](const Stretch& stretch) {

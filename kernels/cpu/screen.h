@@ -60,6 +60,12 @@ struct Bytes {
     return sum;
   }
 
+  // The indices that give each word of a quarter three of its bytes.
+  template <int... I>
+  static FFBJAX_INLINE V threes(std::integer_sequence<int, I...>) {
+    return V{(0x020100 + I % 4 * 0x030303)...};
+  }
+
   // Transposes the four words of each quarter among four vectors.
   template <int... I>
   static FFBJAX_INLINE void transpose(V* v, std::integer_sequence<int, I...>) {
@@ -73,13 +79,14 @@ struct Bytes {
   }
 };
 
-// For rows of one run, whose codes fill half bytes. A *plane* holds four levels of each row, a row to a lane.
+// For rows of one run, whose codes fit in half a byte. A *plane* holds four levels of each row, a row to a lane.
 template <int B, bool kVnni>
 class Screen {
   using S = Floats;
   using Words = Widest<std::int32_t>;
   using V = Words::V;
   static constexpr int kInANibble = 4 / B, kPlanes = 2 * kInANibble;  // for each word of codes
+  static constexpr int kWordBits = 8 * kInANibble * B;               // of the packed row, in such a word
   static constexpr int kVectors = kTogether<S> / 4, kRows = kVectors * kLanes;
   static constexpr int kZero = kVnni ? 128 : 64;
   static constexpr float kRounding = 1e-5f;  // covers that of the floats, here and in the costs
@@ -88,7 +95,7 @@ class Screen {
   Screen(const Part<B>& part, bool euclidean)
       : part_(part),
         euclidean_(euclidean),
-        words_(ceil_div(part.size * B, 32)),
+        words_(ceil_div(part.size * B, kWordBits)),
         planes_(1, ceil_div(words_, 4) * 4 * kPlanes * kRows),
         bytes_(1, ceil_div(part.count, 4) * 4 * words_ * kPlanes) {
     round_levels(part.job.codebook.levels);
@@ -169,7 +176,7 @@ class Screen {
       }
       tables_[kInANibble][i] = std::uint8_t(squares / square_step_);
     }
-    padding_ = (words_ * 32 / B - part_.size) * levels[0] * levels[0];
+    padding_ = (words_ * kWordBits / B - part_.size) * levels[0] * levels[0];
   }
 
   // Fills one vector of each plane, from the rows from `row` on. The bits after a row's last code count as zeros.
@@ -179,6 +186,11 @@ class Screen {
     const std::uint8_t* const* const rows = stretch.rows + row;
     std::int32_t* to = planes_[0] + place * kLanes;
     const auto add_word = [&](V word) {
+      if constexpr (B == 3) {  // each code moves to a half byte of its own, with a bit above it that no table heeds
+        word = (word & 0xfff) | (word << 4 & ~0xfff);
+        word = (word & 0x003f003f) | (word << 2 & ~0x003f003f);
+        word = (word & 0x07070707) | (word << 1 & ~0x07070707);
+      }
       for (int half = 0; half < 2; ++half) {
         const V nibbles = word >> 4 * half & 0x0f0f0f0f;
         for (int i = 0; i < kInANibble; ++i, to += kRows) Words::store(to, Bytes::look_up(tables[i], nibbles));
@@ -186,18 +198,19 @@ class Screen {
       }
     };
     const Index bits = part_.size * B;
-    for (Index at = 0; 8 * at < bits; at += 16) {
+    for (Index at = 0; 8 * at < bits; at += kWordBits / 2) {
       V words[4];
       for (int i = 0; i < 4; ++i) words[i] = Bytes::gather(rows + i, at);
       for (int i = 0; i < kLanes / 4; ++i) part_.fetch_next(rows[0] + at * kLanes + 64 * i);
+      for (int i = 0; B == 3 && i < 4; ++i) words[i] = Bytes::look_up(words[i], Bytes::threes(Words::Lanes{}));
       Bytes::transpose(words, Words::Lanes{});
-      if (8 * at + 128 <= bits) {
+      if (8 * at + 4 * kWordBits <= bits) {
         for (int i = 0; i < 4; ++i) add_word(words[i]);
         continue;
       }
       FFBJAX_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const Index left = bits - 8 * at - 32 * i;
+        const Index left = bits - 8 * at - kWordBits * i;
         if (left > 0) add_word(words[i] & std::int32_t((Index{1} << min(left, 32)) - 1));
       }
     }
