@@ -22,7 +22,7 @@ class Stages {
         gated_(job.branches == 2),
         band_(job.width, max(job.up_taps, job.down_taps)),
         pitch_(band_.pitch()),
-        rows_(min(job.batch, max(4, kBlockBytes / 2 / sizeof(T) / job.width))),
+        rows_(min(job.batch, max(8, kBlockBytes / 2 / sizeof(T) / job.width))),
         array_(band_.margin() + rows_ * pitch_) {}
 
   Index rows() const { return rows_; }
@@ -105,7 +105,8 @@ class Stages {
       if (gated_) {
         const T gain = inverse_rms(own.input + at);
         mix(left, left), mix(right, right);
-        for (Index i = 0; i < width_; i += S::lanes) S::store(hidden + i, S::load(left + i) * gain * S::load(right + i));
+        for (Index i = 0; i < width_; i += S::lanes)
+          S::store(hidden + i, S::load(left + i) * gain * S::load(right + i));
       }
       mix(gated_ ? hidden : left, hidden, T(job_.scale));
     }
@@ -153,9 +154,8 @@ class Stages {
   // Repeats a, plus b unless it is null, up to the width.
   FFBJAX_INLINE void tile(const T* a, const T* b, Index size, T* to) const {
     for (Index at = 0; at < width_; at += size) {
-      each(min(size, width_ - at), [&](auto s, Index i) {
-        s.store(to + at + i, b ? s.load(a + i) + s.load(b + i) : s.load(a + i));
-      });
+      each(min(size, width_ - at),
+           [&](auto s, Index i) { s.store(to + at + i, b ? s.load(a + i) + s.load(b + i) : s.load(a + i)); });
     }
   }
 

@@ -86,16 +86,14 @@ class Part {
   // Fills `rotated` from the other side.
   void rotate_in(std::uint64_t key) {
     rotate(key, part_of<float>(job, job.other, net, job.count * size) + first * size, false);
-    each_vector([](const Partial<S>& some, float* plain, float* own) {
-      S::store(own, Levels<B>::arranged(some.load(plain)));
-    });
+    each_vector(
+        [](const Partial<S>& some, float* plain, float* own) { S::store(own, Levels<B>::arranged(some.load(plain))); });
   }
 
   // Adds the inverse rotation of `rotated` to `sums`, and clears it.
   void rotate_out(std::uint64_t key, float* sums) {
-    each_vector([](const Partial<S>& some, float* plain, float* own) {
-      some.store(plain, Levels<B>::restored(S::load(own)));
-    });
+    each_vector(
+        [](const Partial<S>& some, float* plain, float* own) { some.store(plain, Levels<B>::restored(S::load(own))); });
     rotate(key, plain_[0], true);
     for (Index i = 0; i < count * size; ++i) sums[i] += plain_[0][i];
     clear();
@@ -179,7 +177,8 @@ class Part {
   void each_vector(F f) {
     for (Index run = 0; run < count * job.runs; ++run) {
       for (Index at = 0; at < job.length; at += kLanes) {
-        f(Partial<S>(min(kLanes, job.length - at)), plain_[0] + run * job.length + at, rotated() + run * run_pitch + at);
+        f(Partial<S>(min(kLanes, job.length - at)), plain_[0] + run * job.length + at,
+          rotated() + run * run_pitch + at);
       }
     }
   }

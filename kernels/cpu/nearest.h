@@ -43,7 +43,8 @@ __attribute__((noinline)) float cost(const Part<B>& part, const Stretch& stretch
   static_assert(kBlock == 4);
   S::V total{};
   for (Index run = 0; run < part.job.runs; ++run) {
-    const float root = stretch.roots[row * part.job.runs + run], *const query = part.rotated(vector) + run * part.run_pitch;
+    const float root = stretch.roots[row * part.job.runs + run], *const query =
+                                                                     part.rotated(vector) + run * part.run_pitch;
     const std::uint8_t* codes = stretch.rows[row] + run * part.run_bytes;
     S::V sums[kBlock] = {};
     for (Index at = 0; at < part.run_pitch; at += kBlock * kLanes, codes += kBlock * kLanes * B / 8) {
@@ -66,7 +67,8 @@ template <int B>
 bool search(const Nearest& task, Part<B>& part, Index begin, Index end, Entry* heaps) {
   const Scratch<float> inside(1, part.run_pitch);
   if (!part || !inside) return false;
-  for (Index i = 0; i < part.run_pitch; ++i) inside[0][i] = i - i % kLanes + Levels<B>::code_in(i % kLanes) < part.job.length;
+  for (Index i = 0; i < part.run_pitch; ++i)
+    inside[0][i] = i - i % kLanes + Levels<B>::code_in(i % kLanes) < part.job.length;
 
   const auto try_row = [&](const Stretch& stretch, Index vector, Index row) {
     const float found = (task.euclidean ? cost<true, B> : cost<false, B>)(part, stretch, row, vector, inside[0]);

@@ -75,7 +75,8 @@ __attribute__((noinline)) void combine_stretch(const Part<B>& part, const Stretc
     float scaled[M][Stretch::kMost];
     for (int m = 0; m < M; ++m) {
       const float* const own = weights + min(vector + m, part.count - 1) * part.job.rows + stretch.first;
-      for (Index i = 0; i < count; ++i) scaled[m][i] = own[i] * stretch.roots[i * runs + run] * stretch.roots[i * runs + run];
+      for (Index i = 0; i < count; ++i)
+        scaled[m][i] = own[i] * stretch.roots[i * runs + run] * stretch.roots[i * runs + run];
     }
     for (Index at = 0; at < part.run_pitch; at += kBlock * kLanes) {
       S::V sums[M][kBlock] = {};
@@ -137,7 +138,8 @@ bool combine(const Combine& task, Pool& pool) {
   const auto add = [&](int, Index index, Index begin, Index end, float* sums) {
     with_bits(job.codebook.bits, [&](auto bits) {
       Part<bits> part(job, parts, index);
-      const float* const weights = part_of<float>(job, job.other, part.net, job.count * job.rows) + part.first * job.rows;
+      const float* const weights =
+          part_of<float>(job, job.other, part.net, job.count * job.rows) + part.first * job.rows;
       const auto work = [&](const Stretch& stretch) {
         in_groups(part.count, [&](auto m, Index vector) { combine_stretch<m>(part, stretch, vector, weights); });
       };

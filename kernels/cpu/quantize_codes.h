@@ -61,6 +61,14 @@ class Coder {
   // Which lanes of the vector at `at` come before `size`.
   static FFBJAX_INLINE Bits before(Index size, Index at) { return lane_numbers<S>(S::Lanes{}) < int(size - at); }
 
+  static FFBJAX_INLINE Bytes low_bytes(Bits words) {
+#if defined(__AVX512F__) && FFBJAX_VECTOR_BYTES == 64
+    return (Bytes)_mm512_cvtepi32_epi8((__m512i)words);  // GCC takes four instructions
+#else
+    return __builtin_convertvector(__builtin_convertvector(words, Shorts), Bytes);
+#endif
+  }
+
   // A binary search among K levels, of which `index` has already narrowed it to one in kNodes.
   template <int K, int kNodes = 1>
   FFBJAX_INLINE Bits nearest(V size, Bits index = Bits{}) const {
@@ -100,15 +108,16 @@ class Coder {
     alignas(64) std::uint64_t codes[kPiece / 8];
     codes[(size - 1) / 8] = 0;
     V products{}, squares{};
-    for (Index at = 0; at < size; at += W) {
-      const auto inside = before(size, at);
+    const auto add = [&](Index at, Bits inside) {
       const V v = inside ? S::load(y + at) : V{}, magnitude = (V)((Bits)v & 0x7fffffff);
       const Bits index = nearest<K>(magnitude * unit);
       const V level = inside ? look_up<K>(levels_, index) : V{};
       products += magnitude * level, squares += level * level;
-      const Bytes code = __builtin_convertvector(__builtin_convertvector(v < 0 ? index + K : index, Shorts), Bytes);
+      const Bytes code = low_bytes(v < 0 ? index + K : index);
       std::memcpy(reinterpret_cast<std::uint8_t*>(codes) + at, &code, W);
-    }
+    };
+    for (Index at = 0; at + W <= size; at += W) add(at, ~Bits{});
+    if (size % W) add(size / W * W, before(size, size / W * W));
     const Index groups = size / 8, rest = ceil_div(size % 8 * B, 8);
     for (Index i = 0; i < groups + (rest > 0); ++i) codes[i] = squeeze<B>(codes[i]);
     for (Index i = 0; i < groups; ++i) std::memcpy(packed + i * B, codes + i, B);

@@ -337,8 +337,8 @@ bool rotate(const Rotate& job, Pool& pool) {
     const Index at = panel.first * job.rotation.length, size = panel.count * job.rotation.length;
     float* const sums = wide[panel.worker];
     widen_panel(panel.pool, job.type, job.src, at, sums, size);
-    const bool done =
-        rotator.apply_in_range(panel, sums, sums, element(job.type, job.src, at + size), element(job.type, job.dst, at + size));
+    const bool done = rotator.apply_in_range(panel, sums, sums, element(job.type, job.src, at + size),
+                                             element(job.type, job.dst, at + size));
     narrow_panel(panel.pool, job.type, sums, job.dst, at, size);
     return done;
   });

@@ -29,19 +29,19 @@ ffi::Error run_rotate(ffi::ThreadPool threads, Buffer x, Buffer signs, Result y,
   return dispatch(Rotate{rotation, inverse, *real_type(x.element_type()), data<void>(x), data<void>(*y)}, threads);
 }
 
-ffi::Error run_encode(ffi::ThreadPool threads, Buffer x, Buffer signs, Result packed, Result roots,
-                      Index length, LevelTable levels, bool unbiased) {
+ffi::Error run_encode(ffi::ThreadPool threads, Buffer x, Buffer signs, Result packed, Result roots, Index length,
+                      LevelTable levels, bool unbiased) {
   if (x.element_count() == 0) return ffi::Error::Success();
   return dispatch(Encode{describe(x, signs, length), codebook_of(levels), unbiased, *real_type(x.element_type()),
                          data<void>(x), data<std::uint8_t>(*packed), data<float>(*roots)},
                   threads);
 }
 
-ffi::Error run_decode(ffi::ThreadPool threads, Buffer packed, Buffer roots, Buffer signs, Result x,
-                      Index length, LevelTable levels, float largest) {
+ffi::Error run_decode(ffi::ThreadPool threads, Buffer packed, Buffer roots, Buffer signs, Result x, Index length,
+                      LevelTable levels, float largest) {
   if (x->element_count() == 0) return ffi::Error::Success();
-  return dispatch(Decode{describe(*x, signs, length), codebook_of(levels), data<std::uint8_t>(packed), data<float>(roots),
-                         *real_type(x->element_type()), largest, data<void>(*x)},
+  return dispatch(Decode{describe(*x, signs, length), codebook_of(levels), data<std::uint8_t>(packed),
+                         data<float>(roots), *real_type(x->element_type()), largest, data<void>(*x)},
                   threads);
 }
 

@@ -86,7 +86,7 @@ class Screen {
   using Words = Widest<std::int32_t>;
   using V = Words::V;
   static constexpr int kInANibble = 4 / B, kPlanes = 2 * kInANibble;  // for each word of codes
-  static constexpr int kWordBits = 8 * kInANibble * B;               // of the packed row, in such a word
+  static constexpr int kWordBits = 8 * kInANibble * B;                // of the packed row, in such a word
   static constexpr int kVectors = kTogether<S> / 4, kRows = kVectors * kLanes;
   static constexpr int kZero = kVnni ? 128 : 64;
   static constexpr float kRounding = 1e-5f;  // covers that of the floats, here and in the costs
@@ -161,7 +161,8 @@ class Screen {
     float least = INFINITY;
     for (int top = kZero - 1; top >= kZero * 3 / 4; --top) {
       float step = levels[kHalf - 1] / top, error = 0;
-      for (int i = 0; i < kHalf; ++i) error = std::fmax(error, std::fabs(std::round(levels[i] / step) * step - levels[i]));
+      for (int i = 0; i < kHalf; ++i)
+        error = std::fmax(error, std::fabs(std::round(levels[i] / step) * step - levels[i]));
       if (error < least) least = error, step_ = step;
     }
     level_error_ = least * std::sqrt(float(part_.size));
@@ -194,7 +195,8 @@ class Screen {
       for (int half = 0; half < 2; ++half) {
         const V nibbles = word >> 4 * half & 0x0f0f0f0f;
         for (int i = 0; i < kInANibble; ++i, to += kRows) Words::store(to, Bytes::look_up(tables[i], nibbles));
-        squares[half] = Bytes::add_dots<kVnni>(squares[half], Bytes::look_up(tables[kInANibble], nibbles), V{} + 0x01010101);
+        squares[half] =
+            Bytes::add_dots<kVnni>(squares[half], Bytes::look_up(tables[kInANibble], nibbles), V{} + 0x01010101);
       }
     };
     const Index bits = part_.size * B;
@@ -215,7 +217,8 @@ class Screen {
       }
     }
     const S::V low = __builtin_convertvector(squares[0] + squares[1], S::V) * square_step_ - padding_;
-    const S::V roots = Partial<S>(max(0, min(kLanes, stretch.count - row))).load(stretch.roots + min(row, stretch.count));
+    const S::V roots =
+        Partial<S>(max(0, min(kLanes, stretch.count - row))).load(stretch.roots + min(row, stretch.count));
     const S::V scales = roots * roots;
     rows_[place] = {euclidean_ ? 2 * scales : scales, Bytes::sqrt(low + 8 * words_ * square_step_),
                     euclidean_ ? scales * low * scales * (1 - kRounding) : S::V{}};

@@ -42,8 +42,14 @@ void check(Index batch, Index in_dim, Index out_dim, Index width, Index depth, I
   Unaligned<T> x(values[0]), downs(values[1]), ups(values[2]), cotangent(d_y), y(d_y);
   std::array<Unaligned<T>, 3> found = {x, downs, ups};
   const auto type = sizeof(T) == 4 ? ffbjax::Type::kFloat32 : ffbjax::Type::kFloat64;
-  const ffbjax::Bands job{type, 0, nullptr, batch, in_dim, out_dim, width, depth, branches, up, down,
-                          0.05 / width / width, {x.data()}, {downs.data()}, {ups.data()}};
+  const ffbjax::Bands job{type,        0,
+                          nullptr,     batch,
+                          in_dim,      out_dim,
+                          width,       depth,
+                          branches,    up,
+                          down,        0.05 / width / width,
+                          {x.data()},  {downs.data()},
+                          {ups.data()}};
   run(ffbjax::BandsForward{job, y.data()});
   run(ffbjax::BandsBackward{job, {cotangent.data()}, found[0].data(), found[1].data(), found[2].data()});
   expect(near(y.data(), plain_bands(job, values[0], values[1], values[2]), 1e-10), "bands", batch, width, branches);

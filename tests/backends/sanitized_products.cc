@@ -15,8 +15,13 @@ void check(int bits, Index rows, Index runs, Index length, Index count, Index ke
   for (Index i = 0; i < 2 * rows; ++i) keys[i] = i / 2 / keys_apart + i % 2;
   const ffbjax::Codebook codebook{bits, levels.data()};
   run(ffbjax::DrawSigns{keys.data(), signs.data(), rows, 3, words});
-  run(ffbjax::Decode{{rows, 1, runs, length, signs.data(), 3, words, 1, nullptr}, codebook, packed.data(), roots.data(),
-                     ffbjax::Type::kFloat32, 1e30f, x.data()});
+  run(ffbjax::Decode{{rows, 1, runs, length, signs.data(), 3, words, 1, nullptr},
+                     codebook,
+                     packed.data(),
+                     roots.data(),
+                     ffbjax::Type::kFloat32,
+                     1e30f,
+                     x.data()});
 
   const Wide vectors = integers(count * size, 3), weights = integers(count * rows, 3);
   Wide scores(rows * count), sums(count * size), distances(count * rows), least;
@@ -30,8 +35,19 @@ void check(int bits, Index rows, Index runs, Index length, Index count, Index ke
   std::vector<float> costs(count * k);
   std::vector<std::int32_t> indices(count * k);
   const auto coded = [&](const float* other) {
-    return ffbjax::Coded{0, nullptr, rows, runs, length, 3, count, codebook, keys_apart >= rows,
-                         {packed.data()}, {roots.data()}, {keys.data()}, {other}};
+    return ffbjax::Coded{0,
+                         nullptr,
+                         rows,
+                         runs,
+                         length,
+                         3,
+                         count,
+                         codebook,
+                         keys_apart >= rows,
+                         {packed.data()},
+                         {roots.data()},
+                         {keys.data()},
+                         {other}};
   };
   run(ffbjax::Score{coded(q.data()), found_scores.data()});
   run(ffbjax::Combine{coded(w.data()), found_sums.data()});
@@ -42,7 +58,8 @@ void check(int bits, Index rows, Index runs, Index length, Index count, Index ke
     std::sort(own, own + rows);
     least.insert(least.end(), own, own + k);
   }
-  expect(near(found_scores.data(), scores, 1e-10) && near(found_sums.data(), sums, 1e-10), "products", bits, rows, length);
+  expect(near(found_scores.data(), scores, 1e-10) && near(found_sums.data(), sums, 1e-10), "products", bits, rows,
+         length);
   expect(near(costs.data(), least, 1e-11) && near(costs.data(), named, 1e-11), "nearest", bits, rows, length);
 }
 
