@@ -39,7 +39,7 @@ DATA = {
 
 
 def searches(x: np.ndarray, bits: int) -> Iterator[tuple[str, Search]]:
-    """Each with its name and bytes a row. It gets and gives NumPy arrays. faiss always centres, and turbovec is calibrated."""
+    """Each with its name and bytes a row. faiss always centres, and turbovec is calibrated."""
     codes = quantize(KEY, x, bits=bits, centre=True)
     yield f"ffbjax | {codes.nbytes // len(x)}", lambda q: np.asarray(nearest(q, codes, K)[1])
     for rotation in ("HR", "HRk"):  # the first pads to a power of two

@@ -55,7 +55,8 @@ def calls(model: Model, x: jax.Array) -> list[Callable[[], object]]:
 def main() -> None:
     print(f"{machine()}; {backends.pick('cpu', 'cpu').describe()}\n")
     print(
-        "| layer | rows | parameters | dense | forward, ms | dense ÷ ours | and backward, ms | dense ÷ ours | on `matmul`, ms |"
+        "| layer | rows | parameters | dense | forward, ms | dense ÷ ours "
+        "| and backward, ms | dense ÷ ours | on `matmul`, ms |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name, layer, dense, shape in CASES:

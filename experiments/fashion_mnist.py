@@ -171,9 +171,10 @@ def main() -> None:
         run = functools.partial(score, arguments.data, arguments.results, entry)
         best = climb(functools.partial(run, "validation"), entry.start, noise=0.1)
         tests = scores[entry] = [run("test", best, seed) for seed in range(SEEDS)]
+        model = f"{entry.family} | {entry.name} | {count(entry.model):,}"
+        tuning = f"{best.rate:.2g} | {best.decay:.2g} | {run('validation', best):.2f}"
         print(
-            f"| {entry.family} | {entry.name} | {count(entry.model):,} | {best.rate:.2g} | {best.decay:.2g} | "
-            f"{run('validation', best):.2f} | {statistics.mean(tests):.2f} ± {statistics.stdev(tests):.2f} |",
+            f"| {model} | {tuning} | {statistics.mean(tests):.2f} ± {statistics.stdev(tests):.2f} |",
             flush=True,
         )
     draw(scores, arguments.picture)

@@ -62,7 +62,7 @@ class SwiGLU:
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """`nn.Linear` down to 64 features, a block inside a skip, and a dense head. Norms come before the last two."""
+    """`nn.Linear` down to 64 features, a norm and a block inside a skip, another norm, and a dense head."""
 
     in_dim: int
     block: Model

@@ -29,10 +29,10 @@ _LEAVES = ("packed", "root_scales", "key", "centre", "_seal")
 class Codes:
     """What `quantize` gives: the rows of an array, each in a few bits a number.
 
-    Over their leading axes, codes take `len`, any index and `.at[index].set(x)`, which encodes x with their
-    key and centre. `codes @ q` and `w @ codes` are the products with `dequantize(codes)`, which is never formed.
+    Over their leading axes, codes take `len`, any index, and `.at[index].set(x)`, which encodes x with their
+    key and centre. `codes @ q` and `w @ codes` are products with `dequantize(codes)`, which is never formed.
 
-    As a pytree they give each row its own copy of the key, so `vmap`, `scan`, sharding and `tree.map` see rows.
+    As a pytree they give each row a copy of the key, so `vmap`, `scan`, sharding and `tree.map` see rows.
 
     Attributes:
         packed: Each number's code, `bits` wide. A run's codes begin on a byte.
@@ -103,11 +103,8 @@ class Codes:
         if (axis := normalize_axis_index(axis, first.ndim)) == first.ndim - 1:
             raise ValueError("codes are joined along an axis of rows, not along the vectors")
         sealed = [_sealed(first._alike(part)) for part in parts]
-        joined = Arrays(
-            *(
-                x if x is None else jnp.concatenate([x, *rest], axis)
-                for x, *rest in zip(*(part._replace(centre=None) for part in sealed), strict=True)
-            )
+        joined = jax.tree.map(
+            lambda *x: jnp.concatenate(x, axis), *(part._replace(centre=None) for part in sealed)
         )
         if first.centre is not None:
             joined = joined._replace(centre=_joined_centre(sealed, axis))
@@ -175,14 +172,13 @@ class Codes:
     def _arrays(self) -> Arrays:
         """The kernels trust these shapes, and `jax.tree.map` can make any."""
         arrays, form = Arrays(*(getattr(self, name) for name in _LEAVES)), self._format
-        checks.integer("codes.block", self.block), checks.integer("codes.bits", self.bits, most=8)
+        checks.integer("codes.block", self.block)
+        checks.integer("codes.bits", self.bits, most=8)
         if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             raise ValueError(f"these codes stand for {self.dtype} numbers; turn on jax_enable_x64")
         *rows, runs = np.shape(arrays.roots) or (0,)
-        shared = [
-            1 if own == 1 else size
-            for own, size in zip(np.shape(arrays.centre) + (1,) * len(rows), rows, strict=False)
-        ]
+        given = (*getattr(arrays.centre, "shape", ()), *rows)
+        shared = [1 if own == 1 else size for own, size in zip(given, rows, strict=False)]
         wanted = (
             ((*rows, runs * bytes_per_run(form.length, self.bits)), "uint8"),
             ((*rows, runs), jnp.finfo(form.wide).dtype),
@@ -193,8 +189,8 @@ class Codes:
         for name, found, (shape, dtype) in zip(_LEAVES, arrays, wanted, strict=True):
             if found is not None and (found.shape, found.dtype) != (shape, dtype):
                 raise ValueError(
-                    f"codes.{name} is {found.dtype}{list(found.shape)}, but the scales call for {dtype}{list(shape)}; "
-                    "use codes[index], codes.at[index].set and Codes.concatenate"
+                    f"codes.{name} is {found.dtype}{list(found.shape)}, but the scales call for "
+                    f"{dtype}{list(shape)}; use codes[index], codes.at[index].set and Codes.concatenate"
                 )
         return arrays
 
@@ -215,7 +211,8 @@ class Codes:
         own, theirs = ((*vars(x._format).values(), x.centre is not None, x.shape[-1]) for x in (self, other))
         if own != theirs:
             raise ValueError(
-                f"codes must agree in bits, block, dtype, unbiased, having a centre and length: {own} and {theirs}"
+                f"codes must agree in bits, block, dtype, unbiased, having a centre and length, "
+                f"but these have {own} and {theirs}"
             )
         return other._arrays
 

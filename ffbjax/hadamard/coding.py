@@ -87,7 +87,7 @@ def seal_of(centre: Array | None, ndim: int) -> Array:
 
 
 def for_each_row(x: Array, roots: Array) -> Array:
-    """x, whose leading axes are the first of the rows' or are 1, repeated for each row and sharded as they are."""
+    """x for each row, sharded as they are. Its own leading axes are the first of theirs, or are 1."""
     x = jnp.expand_dims(x, range(x.ndim - 1, roots.ndim - 1))
     sharding = explicit_sharding(roots) and sharding_of_rows(roots)
     return jnp.broadcast_to(x, (*roots.shape[:-1], x.shape[-1]), out_sharding=sharding)

@@ -24,10 +24,11 @@ def of_rows(index: Any, shape: tuple[int, ...]) -> Index:
     entries = [part for entry in entries for part in _without_masks(entry)]
     missing = [slice(None)] * (len(shape) - sum(entry is not None and entry is not ... for entry in entries))
     place = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
-    *entries, last = *entries[:place], *missing, *entries[place + 1 :]
+    entries[place : place + 1] = missing
+    last = entries.pop()
     if not isinstance(last, slice) or last != slice(None):
         raise IndexError(f"codes of shape {shape} keep their last axis whole; dequantize them to index it")
-    np.broadcast_to(np.empty((), "V0"), shape)[tuple(seen)]
+    np.broadcast_to(False, (*shape[:-1], 1))[tuple(seen)]
     return tuple(entries)
 
 

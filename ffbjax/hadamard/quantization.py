@@ -115,7 +115,7 @@ def nearest(
     metric: Literal["euclidean", "inner_product"] = "euclidean",
     backend: BackendName | None = None,
 ) -> tuple[Float[Array, "*queries k"], Int32[Array, "*queries k"]]:
-    """The distances and indices of the k rows of `dequantize(codes)` that are nearest to each query, in order.
+    """The distances and indices of the k rows of `dequantize(codes)` nearest to each query, in order.
 
     The search is exhaustive, and holds no array of queries × rows. A row with NaN comes last, and of equal
     rows the first comes first.

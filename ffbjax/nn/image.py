@@ -24,7 +24,7 @@ _MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}  # of `jnp.pad`
 class Local(Layer):
     """A locally connected layer, in any number of dimensions, which may share its weights along any axes.
 
-    Its outputs' shape, padding and defaults are those of Flax's `ConvLocal`, and with `shared=True` those of `Conv`.
+    Its outputs' shape, padding and defaults are those of Flax's `ConvLocal`, or with `shared=True` of `Conv`.
     Every per-axis option takes one entry for each axis but the channels, or a single value for all.
 
     >>> layer = Local(input_shape=(28, 28, 1), features=16, kernel_size=(3, 3), strides=2)

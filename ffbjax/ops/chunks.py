@@ -33,9 +33,9 @@ class Reader:
     room: int
 
     def reduce(self, part: Callable[..., Any], merge: Callable[..., Any], count: int, least: int = 1) -> Any:
-        """Folds ``merge(total, part(start, rows), start)`` over chunks of at least `least` rows, for `count` vectors.
+        """Folds ``merge(total, part(start, rows), start)`` over chunks of at least `least` rows.
 
-        `total` is None for the first chunk, which also takes the rows that are left over.
+        The first takes the rows that are left over, and gets None as `total`. There are `count` vectors.
         """
         chunk = min(self.rows, max(least, codes.CHUNK // math.prod(self.batch) // max(self.room, count)))
         first = chunk + self.rows % chunk

@@ -1,4 +1,4 @@
-"""Products with coded rows, and the nearest of them, as three primitives that never hold all the rows decoded.
+"""Products with coded rows, and the nearest of them, as primitives that never hold all the rows decoded.
 
 The operands are the other side, in the dtype of the roots, and then `packed` (*batch, rows, bytes), `roots`
 (*batch, rows, runs) and `keys` (*batch, rows or 1, 2), as in `ffbjax.ops.codes`. Batch axes of size 1
@@ -31,9 +31,8 @@ from ffbjax.ops.levels import levels
 from ffbjax.ops.rotation import Rotation
 
 
-
 def bind(prim: Primitive, *operands: Array, **params: Any) -> Any:
-    """The parameters are `spec`, `rounds`, `bits` and `backend`, and for `nearest_p` also `k` and `euclidean`."""
+    """With `spec`, `rounds`, `bits` and `backend`, and for `nearest_p` also `k` and `euclidean`."""
     return prim.bind(*primitive.varying_alike(*operands), **params)
 
 
@@ -69,7 +68,9 @@ def _run_together(name: str, backend: Backend, other: Array, *coded: Array, **pa
     return jax.tree.map(apart, _run(name, backend, together, *(x.squeeze(shared) for x in coded), **params))
 
 
-def _run_in_shares(name: str, backend: Backend, devices: int, other: Array, *coded: Array, **params: Any) -> Any:
+def _run_in_shares(
+    name: str, backend: Backend, devices: int, other: Array, *coded: Array, **params: Any
+) -> Any:
     """Each device's share of the rows is one more matrix, so that XLA can leave it where it is."""
     rows = coded[0].shape[-2]
     each = rows // math.gcd(rows, devices)
@@ -83,7 +84,9 @@ def _run_in_shares(name: str, backend: Backend, devices: int, other: Array, *cod
     k = params.pop("k")
     costs, indices = _run(name, backend, other[..., None, :, :], *coded, k=min(k, each), **params)
     indices += each * jax.lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 3)
-    return chunks.least(k, *(x.swapaxes(-3, -2).reshape(*x.shape[:-3], x.shape[-2], -1) for x in (costs, indices)))
+    return chunks.least(
+        k, *(x.swapaxes(-3, -2).reshape(*x.shape[:-3], x.shape[-2], -1) for x in (costs, indices))
+    )
 
 
 def _define(name: str, types: Callable[..., Any]) -> Primitive:
@@ -98,7 +101,9 @@ def _define(name: str, types: Callable[..., Any]) -> Primitive:
     def length(*operands: ShapedArray, spec: Rotation, **params: Any) -> int:
         return spec.length
 
-    prim = primitive.define(f"ffbjax_{name}", types, implement, multiple_results=name == "nearest", length=length)
+    prim = primitive.define(
+        f"ffbjax_{name}", types, implement, multiple_results=name == "nearest", length=length
+    )
     batching.primitive_batchers[prim] = functools.partial(primitive.batch_in_front, prim)
     return prim
 

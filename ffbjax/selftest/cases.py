@@ -12,7 +12,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 import ffbjax
-from ffbjax import local
+from ffbjax import local, nn
 from ffbjax.hadamard.lengths import built_in_factor
 from ffbjax.selftest import answers
 
@@ -72,18 +72,50 @@ def loop() -> Case:
     return Case("transform, in place in a loop", run, answer, [(9, 2048)])
 
 
-def rotation(length: int, dtype: str = "float32", *, rows: int = 9, rounds: int = 3) -> Case:
+def _by_matmul(name: str, run: Callable[..., Any], shapes: Sequence[Shape], dtype: str = "float32") -> Case:
     """The float64 answers are `matmul`'s, whose transform the other cases compare with NumPy's."""
 
+    def answer(*arguments: NDArray) -> list[NDArray]:
+        with jax.enable_x64():
+            return jax.device_get(jax.jit(functools.partial(run, backend="matmul"))(*arguments))
+
+    return Case(name, run, answer, shapes, dtype)
+
+
+def rotation(length: int, dtype: str = "float32", *, rows: int = 9, rounds: int = 3) -> Case:
     def run(x: Array, backend: Any) -> list[Array]:
         turns = (ffbjax.rotate, ffbjax.unrotate)
         return [turn(jax.random.key(1), x, rounds=rounds, backend=backend) for turn in turns]
 
-    def answer(x: NDArray) -> list[NDArray]:
-        with jax.enable_x64():
-            return jax.device_get(jax.jit(run, static_argnums=1)(x, "matmul"))
+    return _by_matmul(f"rotation, {dtype} {(rows, length)}, rounds={rounds}", run, [(rows, length)], dtype)
 
-    return Case(f"rotation, {dtype} {(rows, length)}, rounds={rounds}", run, answer, [(rows, length)], dtype)
+
+def layer(own: nn.FeedForward | nn.Linear, size: int) -> Case:
+    """Its outputs, and the gradients of half their squared length."""
+
+    def run(x: Array, *weights: Array, backend: Any) -> list[Array]:
+        params = {name: 0.1 / math.sqrt(size) * w for name, w in zip(own.shapes, weights, strict=True)}
+        y, pull = jax.vjp(dataclasses.replace(own, backend=backend).apply, params, x)
+        return jax.tree.leaves((y, pull(y)))
+
+    return _by_matmul(
+        f"nn.{type(own).__name__} and its gradient, {(37, size)}", run, [(37, size), *own.shapes.values()]
+    )
+
+
+def coded_products(length: int, bits: int) -> Case:
+    """Any bytes are codes."""
+    packed = np.random.default_rng(0).integers(0, 256, (150, -(-length * bits // 8)), np.uint8)
+
+    def run(roots: Array, q: Array, w: Array, backend: Any) -> list[Array]:
+        fields: Any = {"packed": packed, "key": np.arange(2, dtype=np.uint32), "dtype": roots.dtype.name}
+        rows = ffbjax.Codes(root_scales=roots, bits=bits, block=length, **fields)
+        distances = [ffbjax.nearest(own, rows, backend=backend)[0] for own in (q, q[0])]
+        return [rows.matmul(q.T, backend=backend), rows.rmatmul(w, backend=backend), *distances]
+
+    return _by_matmul(
+        f"products with codes of {bits} bits, {(150, length)}", run, [(150, 1), (5, length), (5, 150)]
+    )
 
 
 def codes(length: int, bits: int) -> Case:
@@ -211,6 +243,8 @@ def for_kernels() -> Iterator[Case]:
     yield from (net(width, batch, depth=2) for width, batch in ((256, 70), (1024, 5), (8192, 3), (2**16, 2)))
     yield from (net(256, 5, group=16), net(64, 9, group=2, dtype="float64"))
     yield from (gradient(net(16, 1)), gradient(net(2048, 9)), gradient(net(32, 9, group=4, dtype="float64")))
+    yield from (layer(nn.FeedForward(dim=100, depth=2), 100), layer(nn.Linear(in_dim=300, out_dim=50), 300))
+    yield coded_products(100, 4)
     yield products((40,), (3,), 1, dilation=2, units=3)
     yield products((8, 8, 8), (4, 4, 4), 33, "float64", step=2, shared=(False, False, True), units=8)
     yield products((6, 6, 32), (3, 3, 32), 70, units=32)

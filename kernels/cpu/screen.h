@@ -135,10 +135,14 @@ class Screen {
   template <class Worst, class Offer>
   void run(const Stretch& stretch, Worst worst, Offer offer) {
     for (Index row = 0; row < stretch.count; row += kRows) {
-      for (int i = 0; i < kVectors; ++i) expand(stretch, row + i * kLanes, i);
-      Index vector = 0;
-      for (; vector + 1 < part_.count; vector += 4) multiply<4>(stretch, row, vector, worst, offer);
-      if (vector < part_.count) multiply<1>(stretch, row, vector, worst, offer);
+      if (part_.count == 1) {
+        V sums[1][kVectors];
+        for (int i = 0; i < kVectors; ++i) sums[0][i] = expand<true>(stretch, row + i * kLanes, i);
+        sift(sums, stretch, row, 0, worst, offer);
+        continue;
+      }
+      for (int i = 0; i < kVectors; ++i) expand<false>(stretch, row + i * kLanes, i);
+      for (Index vector = 0; vector < part_.count; vector += 4) multiply(stretch, row, vector, worst, offer);
     }
   }
 
@@ -180,13 +184,16 @@ class Screen {
     padding_ = (words_ * kWordBits / B - part_.size) * levels[0] * levels[0];
   }
 
-  // Fills one vector of each plane, from the rows from `row` on. The bits after a row's last code count as zeros.
-  __attribute__((noinline)) void expand(const Stretch& stretch, Index row, int place) {
-    V tables[kInANibble + 1], squares[2] = {};
+  // Fills one vector of each plane, from the rows from `row` on. With `kOneQuery` it returns their products with that
+  // instead. The bits after a row's last code count as zeros.
+  template <bool kOneQuery>
+  __attribute__((noinline)) V expand(const Stretch& stretch, Index row, int place) {
+    V tables[kInANibble + 1], squares[2] = {}, sums[2][kInANibble] = {};
+    const std::int32_t* query = bytes_[0];
     std::memcpy(tables, tables_, sizeof tables);
     const std::uint8_t* const* const rows = stretch.rows + row;
     std::int32_t* to = planes_[0] + place * kLanes;
-    const auto add_word = [&](V word) {
+    const auto add_word = [&](V word) __attribute__((always_inline)) {
       if constexpr (B == 3) {  // each code moves to a half byte of its own, with a bit above it that no table heeds
         word = (word & 0xfff) | (word << 4 & ~0xfff);
         word = (word & 0x003f003f) | (word << 2 & ~0x003f003f);
@@ -194,7 +201,12 @@ class Screen {
       }
       for (int half = 0; half < 2; ++half) {
         const V nibbles = word >> 4 * half & 0x0f0f0f0f;
-        for (int i = 0; i < kInANibble; ++i, to += kRows) Words::store(to, Bytes::look_up(tables[i], nibbles));
+        FFBJAX_UNROLL
+        for (int i = 0; i < kInANibble; ++i, to += kRows, ++query) {
+          const V levels = Bytes::look_up(tables[i], nibbles);
+          if constexpr (kOneQuery) sums[half][i] = Bytes::add_dots<kVnni>(sums[half][i], levels, V{} + *query);
+          else Words::store(to, levels);
+        }
         squares[half] =
             Bytes::add_dots<kVnni>(squares[half], Bytes::look_up(tables[kInANibble], nibbles), V{} + 0x01010101);
       }
@@ -222,11 +234,15 @@ class Screen {
     const S::V scales = roots * roots;
     rows_[place] = {euclidean_ ? 2 * scales : scales, Bytes::sqrt(low + 8 * words_ * square_step_),
                     euclidean_ ? scales * low * scales * (1 - kRounding) : S::V{}};
+    V total{};
+    for (int i = 0; i < kInANibble; ++i) total += sums[0][i] + sums[1][i];
+    return total;
   }
 
-  template <int M, class Worst, class Offer>
+  template <class Worst, class Offer>
   __attribute__((noinline)) void multiply(const Stretch& stretch, Index row, Index vector, Worst worst, Offer offer) {
-    const Index planes = words_ * kPlanes, count = min(M, part_.count - vector);
+    constexpr int M = 4;
+    const Index planes = words_ * kPlanes;
     const std::int32_t *const bytes = bytes_[0] + vector * planes, *from = planes_[0];
     V sums[M][kVectors] = {};
     for (Index plane = 0; plane < planes; ++plane, from += kRows) {
@@ -238,6 +254,14 @@ class Screen {
         for (int i = 0; i < kVectors; ++i) sums[m][i] = Bytes::add_dots<kVnni>(sums[m][i], levels[i], four);
       }
     }
+    sift(sums, stretch, row, vector, worst, offer);
+  }
+
+  // Offers the rows whose products with M queries leave a doubt.
+  template <int M, class Worst, class Offer>
+  FFBJAX_INLINE void sift(const V (&sums)[M][kVectors], const Stretch& stretch, Index row, Index vector, Worst worst,
+                          Offer offer) {
+    const Index count = min(M, part_.count - vector);
     float bounds[M][kRows];
     std::uint64_t doubtful[M] = {};
     FFBJAX_UNROLL

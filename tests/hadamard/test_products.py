@@ -71,7 +71,8 @@ def test_any_sizes_in_the_kernels(variant, data):
 def test_the_screen_drops_no_row_on_any_number_of_threads(variant, bits, spread):
     x = 1 + spread * normal(20_000, 96) * np.exp(0.2 * normal(20_000, 1))
     for metric in ("euclidean", "inner_product"):
-        check_nearest(x[:9] + 0.01 * spread, quantize(KEY, x, bits=bits), 20, metric)
+        for queries in (x[:9], x[9]):
+            check_nearest(queries + 0.01 * spread, quantize(KEY, x, bits=bits), 20, metric)
 
 
 def test_threads_share_the_rows(on_cpu):

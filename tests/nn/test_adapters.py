@@ -39,7 +39,7 @@ def nnx():
 
 @pytest.fixture(params=["linen", "nnx", "equinox"])
 def adapt(request):
-    """Gives what is trained, the function that runs it, and the one that finds the layer's parameters in it."""
+    """Gives what is trained, a function that runs it, and one that finds the layer's parameters in it."""
     flax = request.param == "nnx" and request.getfixturevalue("nnx")
 
     def build(layer, seed=0, **options):

@@ -23,7 +23,7 @@ def _call(
     **more: Any,
 ) -> list[Array]:
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in operands))
-    sizes = {"length": np.int64(length), "rounds": np.int64(rounds), "levels": levels}
+    sizes: dict[str, Any] = {"length": np.int64(length), "rounds": np.int64(rounds), "levels": levels}
     shapes = [(*batch, *last)] * len(dtypes)
     return ffi.call(
         f"ffbjax_cpu_{name}", operands, shapes, dtypes=dtypes, batch_axes=len(batch), **sizes, **more

@@ -162,6 +162,7 @@ class Cuda(Backend):
             operands,
             [shape],
             batch_axes=len(shape) - grid["own_axes"],
+            dtypes=None,
             in_place=in_place,
             name=f"ffbjax_{plan.kernel}",
             digest=hashlib.sha256(joined).hexdigest(),
