@@ -219,6 +219,9 @@ def draw(scores: dict[str, list[float]], seconds: list[float]) -> None:
         times = [STUDIES[name].steps * seconds[own[-1]] for name in scores]
         by_time.plot(times, [bits[own[-1]] for bits in scores.values()], **style)
     by_size.set(xscale="log", xlabel="parameters in a block", ylabel="test, bits a character")
+    ticks = [2000, 4000, 8000, 16_000, 32_000]
+    by_size.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    by_size.minorticks_off()
     by_size.set_title("1,000 steps (dotted) and 5,000", fontsize="medium")
     by_time.set(xlabel="seconds of training", xlim=0)
     by_time.set_title("the largest of each kind", fontsize="medium")

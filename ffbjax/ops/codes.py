@@ -76,7 +76,7 @@ def room(spec: Rotation, size: int) -> int:
 
 
 def _by_key(run: Callable[..., Any], spec: Rotation, keys: Array, *operands: Array) -> Any:
-    """``run(keys, *operands)``. A short run's rotation is a whole matrix, so many rows share it if they can."""
+    """``run(keys, *operands)``. A short run's rotation is a matrix, so many rows share it if they can."""
     count, most = keys.size // 2, CHUNK // room(spec, 1)
     if not spec.dense or count <= most:
         return run(keys, *operands)

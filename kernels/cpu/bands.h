@@ -139,7 +139,9 @@ class Stages {
   }
 
   __attribute__((noinline)) void mix(const T* src, T* dst, T scale = 1) const {
-    transform(src, dst, width_, width_, 1, scale);
+    // `transform` would prefetch past a long row, and so take lines from the next thread's scratch.
+    if (width_ > 16 * S::lanes) transform_rows<S, false, 8>(Copy<S>{src}, dst, width_, width_, scale);
+    else transform(src, dst, width_, width_, 1, scale);
   }
 
   T inverse_rms(const T* x) const {
@@ -212,18 +214,19 @@ bool backward_as(const BandsBackward& task, Pool& pool) {
   const Stages<T> stages(job);
   const int workers = workers_for(pool, job);
   const Index size = stages.up_size() + stages.down_size();
-  const Scratch<T> scratch(workers, stages.scratch_size(true)), columns(workers, size);
-  const Scratch<T> unwanted(workers, stages.rows() * job.in_dim);
+  // One allocation, which malloc keeps for the next call. It would hand several back to the system.
+  const Index columns_at = stages.scratch_size(true), unwanted_at = columns_at + size;
+  const Scratch<T> scratch(workers, unwanted_at + stages.rows() * job.in_dim);
   const auto pull = [&](int worker, Index net, Index begin, Index end, T* sum) {
     const T* const inputs = part_of<T>(job, job.inputs, net, job.batch * job.in_dim);
     const T* const d_outputs = part_of<T>(job, task.d_outputs, net, job.batch * job.out_dim);
     const T* const up = part_of<T>(job, job.up, net, stages.up_size());
     const T* const down = part_of<T>(job, job.down, net, stages.down_size());
-    stages.by_columns(up, down, columns[worker]);
+    T *const columns = scratch[worker] + columns_at, *const unwanted = scratch[worker] + unwanted_at;
+    stages.by_columns(up, down, columns);
     for (Index row = begin; row < end; row += stages.rows()) {
-      T* const d_x =
-          task.d_inputs ? static_cast<T*>(task.d_inputs) + (net * job.batch + row) * job.in_dim : unwanted[worker];
-      stages.backward(inputs + row * job.in_dim, up, down, columns[worker], d_outputs + row * job.out_dim, d_x, sum,
+      T* const d_x = task.d_inputs ? static_cast<T*>(task.d_inputs) + (net * job.batch + row) * job.in_dim : unwanted;
+      stages.backward(inputs + row * job.in_dim, up, down, columns, d_outputs + row * job.out_dim, d_x, sum,
                       min(stages.rows(), end - row), scratch[worker]);
     }
   };
@@ -231,8 +234,7 @@ bool backward_as(const BandsBackward& task, Pool& pool) {
     stages.by_rows(sum, static_cast<T*>(task.d_up) + net * stages.up_size(),
                    static_cast<T*>(task.d_down) + net * stages.down_size());
   };
-  return scratch && columns && unwanted &&
-         sum_over_samples<T>(pool, workers, count_nets(job), job.batch, size, pull, write);
+  return scratch && sum_over_samples<T>(pool, workers, count_nets(job), job.batch, size, pull, write);
 }
 
 bool bands_forward(const BandsForward& task, Pool& pool) {
