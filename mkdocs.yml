@@ -13,7 +13,9 @@ nav:
       - docs/lengths.md
       - docs/rotation.md
       - docs/quantization.md
+      - docs/codes.md
       - docs/recipes.md
+      - docs/layers.md
       - docs/nets.md
       - docs/training.md
       - docs/search.md

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Inexact, Int32, PRNGKeyArray, Shaped
 
@@ -168,5 +168,5 @@ def _centre(given: Any, shape: tuple[int, ...], form: Format) -> Array | None:
     checks.broadcasts("centre", centre.shape, shape)
     if jnp.iscomplexobj(centre) and not form.is_complex:
         raise TypeError(f"the rows are {form.dtype}, and the centre is complex")
-    centre = lax.broadcast_to_rank(lax.stop_gradient(centre).astype(form.wide), len(shape))
+    centre = jax.lax.broadcast_to_rank(jax.lax.stop_gradient(centre).astype(form.wide), len(shape))
     return jnp.broadcast_to(centre, (*centre.shape[:-1], shape[-1]))
