@@ -16,7 +16,7 @@ def of_rows(index: Any, shape: tuple[int, ...]) -> Index:
     entries: list[Any] = []
     for entry in index if isinstance(index, tuple) else (index,):
         is_plain = entry is None or entry is ... or isinstance(entry, slice | int | jax.core.Tracer)
-        entries.append(entry if is_plain else checks.host_array("an index", entry))
+        entries.append(entry if is_plain else _as_array(entry))
     # JAX would clamp an index that is out of range, so NumPy tries those that can be seen.
     seen = [np.zeros([1] * e.ndim, e.dtype) if isinstance(e, jax.core.Tracer) else e for e in entries]
     if any(isinstance(e, jax.core.Tracer) and e.dtype == bool for e in entries):
@@ -30,6 +30,11 @@ def of_rows(index: Any, shape: tuple[int, ...]) -> Index:
         raise IndexError(f"codes of shape {shape} keep their last axis whole; dequantize them to index it")
     np.broadcast_to(False, (*shape[:-1], 1))[tuple(seen)]
     return tuple(entries)
+
+
+def _as_array(entry: Any) -> np.ndarray:
+    array = checks.host_array("an index", entry)
+    return array.astype(int) if isinstance(entry, list) and not array.size else array
 
 
 def _without_masks(entry: Any) -> Index:

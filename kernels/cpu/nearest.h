@@ -1,8 +1,9 @@
-// The k rows of least cost for each query. Costs are always taken in floats, so the screen changes no result.
+// The k rows of least cost for each query. Costs are always taken in floats, so no screen changes a result.
 #pragma once
 
 #include <algorithm>
 
+#include "products.h"
 #include "screen.h"
 
 namespace ffbjax {
@@ -36,15 +37,14 @@ void offer(Entry* heap, Index k, Entry entry) {
 
 // `inside` is 1 for the elements of a rotated run, and 0 for its padding.
 template <bool kEuclidean, int B>
-__attribute__((noinline)) float cost(const Part<B>& part, const Stretch& stretch, Index row, Index vector,
+__attribute__((noinline)) float cost(const Part<B>& part, const Stretch& stretch, Index row, const float* vector,
                                      const float* inside) {
   using S = Floats;
   constexpr int kBlock = Part<B>::kBlock;
   static_assert(kBlock == 4);
   S::V total{};
   for (Index run = 0; run < part.job.runs; ++run) {
-    const float root = stretch.roots[row * part.job.runs + run], *const query =
-                                                                     part.rotated(vector) + run * part.run_pitch;
+    const float root = stretch.roots[row * part.job.runs + run], *const query = vector + run * part.run_pitch;
     const std::uint8_t* codes = stretch.rows[row] + run * part.run_bytes;
     S::V sums[kBlock] = {};
     for (Index at = 0; at < part.run_pitch; at += kBlock * kLanes, codes += kBlock * kLanes * B / 8) {
@@ -62,6 +62,38 @@ __attribute__((noinline)) float cost(const Part<B>& part, const Stretch& stretch
   return S::sum(total);
 }
 
+// For any codes: the products of `score`, whose rounding the bounds allow for, rule out most rows.
+template <int B, class Worst, class Offer>
+bool screen_in_floats(Part<B>& part, Index begin, Index end, bool euclidean, const float* inside, Worst worst,
+                      Offer offer) {
+  const Scratch<float> zeros(1, part.pitch), scores(1, Stretch::kMost * part.count);
+  if (!zeros || !scores) return false;
+  std::memset(zeros[0], 0, part.pitch * sizeof(float));
+  float own_squares[Parts::kGroup];
+  const auto enter = [&](auto key) {
+    part.rotate_in(key);
+    for (Index vector = 0; vector < part.count; ++vector) {
+      double sum = 0;
+      for (Index i = 0; i < part.pitch; ++i) sum += part.rotated(vector)[i] * part.rotated(vector)[i];
+      own_squares[vector] = float(sum);
+    }
+  };
+  const float kept = (euclidean ? 1 : 0) - 1e-4f, gain = euclidean ? 2 : 1;
+  const auto work = [&](const Stretch& stretch) {
+    in_groups(part.count,
+              [&](auto m, Index vector) { score_stretch<m>(part, stretch, vector, scores[0], part.count); });
+    for (Index row = 0; row < stretch.count; ++row) {
+      const float squares = cost<true>(part, stretch, row, zeros[0], inside);
+      for (Index vector = 0; vector < part.count; ++vector) {
+        const float bound = kept * (squares + own_squares[vector]) - gain * scores[0][row * part.count + vector];
+        if (!(bound > worst(vector))) offer(stretch, vector, row);
+      }
+    }
+  };
+  part.walk(begin, end, enter, work, [](auto) {});
+  return bool(part);
+}
+
 // Offers rows `begin` to `end` to the heaps of a part's queries.
 template <int B>
 bool search(const Nearest& task, Part<B>& part, Index begin, Index end, Entry* heaps) {
@@ -71,17 +103,17 @@ bool search(const Nearest& task, Part<B>& part, Index begin, Index end, Entry* h
     inside[0][i] = i - i % kLanes + Levels<B>::code_in(i % kLanes) < part.job.length;
 
   const auto try_row = [&](const Stretch& stretch, Index vector, Index row) {
-    const float found = (task.euclidean ? cost<true, B> : cost<false, B>)(part, stretch, row, vector, inside[0]);
+    const float found =
+        (task.euclidean ? cost<true, B> : cost<false, B>)(part, stretch, row, part.rotated(vector), inside[0]);
     offer(heaps + vector * task.k, task.k, Entry::of(found, stretch.first + row));
   };
+  const auto worst = [&](Index vector) { return heaps[vector * task.k].cost(); };
 #ifdef FFBJAX_SCREENS
   if constexpr (B <= 4) {
     const auto screened = [&](auto vnni) {
       Screen<B, vnni> screen(part, task.euclidean);
       const auto work = [&](const Stretch& stretch) {
-        screen.run(
-            stretch, [&](Index vector) { return heaps[vector * task.k].cost(); },
-            [&](Index vector, Index row) { try_row(stretch, vector, row); });
+        screen.run(stretch, worst, [&](Index vector, Index row) { try_row(stretch, vector, row); });
       };
       if (screen) part.walk(begin, end, [&](auto key) { part.rotate_in(key), screen.prepare(); }, work, [](auto) {});
       return screen && part;
@@ -92,6 +124,7 @@ bool search(const Nearest& task, Part<B>& part, Index begin, Index end, Entry* h
     }
   }
 #endif
+  if (part.count > 2) return screen_in_floats(part, begin, end, task.euclidean, inside[0], worst, try_row);
   const auto work = [&](const Stretch& stretch) {
     for (Index vector = 0; vector < part.count; ++vector) {
       for (Index row = 0; row < stretch.count; ++row) try_row(stretch, vector, row);

@@ -18,19 +18,21 @@ FFBJAX_INLINE Floats::V sum_each(Floats::V* v) {
   }
 }
 
-// A stretch's products with M vectors from `vector` on. Each step makes a vector of results, as [row][M].
+// A stretch's products with M vectors from `vector` on, into `scores`, which is [row][columns].
+// Each step makes whole vectors of results, as [row][M].
 template <int M, int B>
-__attribute__((noinline)) void score_stretch(const Part<B>& part, const Stretch& stretch, Index vector, float* scores) {
+__attribute__((noinline)) void score_stretch(const Part<B>& part, const Stretch& stretch, Index vector, float* scores,
+                                             Index columns) {
   using S = Floats;
-  constexpr int kRows = kLanes / M;
+  constexpr int kEach = kLanes / M, kRows = max(4, kEach), kResults = kRows / kEach;  // kEach rows fill a vector
   const Index runs = part.job.runs, vectors = ceil_div(part.job.length, kLanes), pitch = part.pitch;
-  const Index columns = part.job.count, wanted = min(M, part.count - vector);
+  const Index wanted = min(M, part.count - vector);
   for (Index row = 0; row < stretch.count; row += kRows) {
     const Index rows = min(kRows, stretch.count - row);
-    S::V total{};
+    S::V totals[kResults] = {};
     for (Index run = 0; run < runs; ++run) {
       const float* const other = part.rotated(vector) + run * part.run_pitch;
-      S::V sums[kLanes] = {};
+      S::V sums[kRows * M] = {};
       FFBJAX_UNROLL
       for (int four = 0; four < kRows; four += 4) {
         const std::uint8_t* codes[4];
@@ -47,16 +49,19 @@ __attribute__((noinline)) void score_stretch(const Part<B>& part, const Stretch&
       S::V roots{};
       if (runs == 1) roots = Partial<S>(rows).load(stretch.roots + row);
       for (Index i = 0; runs > 1 && i < rows; ++i) roots[i] = stretch.roots[(row + i) * runs + run];
-      if (M > 1) roots = permute<S>(roots, lane_numbers<S>(S::Lanes{}) / M);
-      total += sum_each(sums) * roots * roots;
+      FFBJAX_UNROLL
+      for (int i = 0; i < kResults; ++i) {
+        const S::V own = M == 1 ? roots : permute<S>(roots, lane_numbers<S>(S::Lanes{}) / M + i * kEach);
+        totals[i] += sum_each(sums + i * kLanes) * own * own;
+      }
     }
-    float* const to = scores + (stretch.first + row) * columns + vector;
-    if (columns == M) {
-      Partial<S>(rows * M).store(to, total);
+    float* const to = scores + row * columns + vector;
+    float results[kRows * M];
+    for (int i = 0; i < kResults; ++i) S::store(results + i * kLanes, totals[i]);
+    if (columns == M && rows == kRows) {
+      std::memcpy(to, results, sizeof results);
       continue;
     }
-    float results[kLanes];
-    S::store(results, total);
     for (Index i = 0; i < rows; ++i) {
       if (wanted == M) std::memcpy(to + i * columns, results + i * M, M * sizeof(float));
       else Partial<S>(wanted).store(to + i * columns, Partial<S>(wanted).load(results + i * M));
@@ -99,10 +104,11 @@ __attribute__((noinline)) void combine_stretch(const Part<B>& part, const Stretc
   }
 }
 
-// Calls f(M, vector) for groups of as many vectors as there are registers for.
+// Calls f(M, vector) for groups of vectors. AVX2 has registers for two. The narrowest vectors may spill,
+// but take longer still to look their levels up.
 template <class F>
 FFBJAX_INLINE void in_groups(Index count, F f) {
-  constexpr int kMost = kLanes / 4;
+  constexpr int kMost = kLanes == 8 ? 2 : 4;
   Index vector = 0;
   for (; vector + 1 < count; vector += kMost) f(std::integral_constant<int, kMost>{}, vector);
   if (vector < count) f(std::integral_constant<int, 1>{}, vector);
@@ -119,7 +125,9 @@ bool score(const Score& task, Pool& pool) {
         Part<bits> part(job, parts, index / shares);
         float* const scores = task.scores + part.net * job.rows * job.count + part.first;
         const auto work = [&](const Stretch& stretch) {
-          in_groups(part.count, [&](auto m, Index vector) { score_stretch<m>(part, stretch, vector, scores); });
+          in_groups(part.count, [&](auto m, Index vector) {
+            score_stretch<m>(part, stretch, vector, scores + stretch.first * job.count, job.count);
+          });
         };
         const Index own = index % shares, first = job.rows * own / shares, last = job.rows * (own + 1) / shares;
         if (part) part.walk(first, last, [&](auto key) { part.rotate_in(key); }, work, [](auto) {});

@@ -127,6 +127,7 @@ def test_many_short_rows_share_their_matrix_if_they_can(monkeypatch):
 
 
 ARRAYS = [
+    ([],),
     (np.array([3, 0]),),
     ([1, 2], [0, -1]),
     (slice(None), [[0], [5]]),

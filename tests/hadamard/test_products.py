@@ -66,7 +66,7 @@ def test_any_sizes_in_the_kernels(variant, data):
     check(codes, choose(1, 2, 4, 7, 133), k=choose(10, 1, 200))
 
 
-@pytest.mark.parametrize("bits", [1, 2, 3, 4])
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 6])
 @pytest.mark.parametrize("spread", [1, 1e-2])
 def test_the_screen_drops_no_row_on_any_number_of_threads(variant, bits, spread):
     x = 1 + spread * normal(20_000, 96) * np.exp(0.2 * normal(20_000, 1))
