@@ -6,7 +6,7 @@ namespace ffbjax {
 namespace {
 
 // `nets` is any array whose leading axes are the broadcast ones.
-Bands describe(const Buffer& inputs, const Buffer& down, const Buffer& up, const Buffer& nets, Index out_dim,
+Bands bands_of(const Buffer& inputs, const Buffer& down, const Buffer& up, const Buffer& nets, Index out_dim,
                double scale) {
   const int rank = int(inputs.dimensions().size()) - 2;
   const auto shape = up.dimensions();
@@ -28,14 +28,14 @@ Bands describe(const Buffer& inputs, const Buffer& down, const Buffer& up, const
 }
 
 ffi::Error run_forward(ffi::ThreadPool threads, Buffer inputs, Buffer down, Buffer up, Result outputs, double scale) {
-  const Bands bands = describe(inputs, down, up, *outputs, outputs->dimensions().back(), scale);
+  const Bands bands = bands_of(inputs, down, up, *outputs, outputs->dimensions().back(), scale);
   return dispatch(BandsForward{bands, outputs->untyped_data()}, threads);
 }
 
 // An empty `d_inputs` is one that nobody wants.
 ffi::Error run_backward(ffi::ThreadPool threads, Buffer inputs, Buffer down, Buffer up, Buffer d_outputs,
                         Result d_inputs, Result d_down, Result d_up, double scale) {
-  const Bands bands = describe(inputs, down, up, *d_up, d_outputs.dimensions().back(), scale);
+  const Bands bands = bands_of(inputs, down, up, *d_up, d_outputs.dimensions().back(), scale);
   void* const wanted = d_inputs->element_count() ? d_inputs->untyped_data() : nullptr;
   return dispatch(BandsBackward{bands, per_net(d_outputs), wanted, d_down->untyped_data(), d_up->untyped_data()},
                   threads);

@@ -6,7 +6,7 @@ namespace ffbjax {
 namespace {
 
 // `nets` is any array whose leading axes are the broadcast ones.
-Coded describe(const Buffer& other, const Buffer& packed, const Buffer& roots, const Buffer& keys, const Buffer& nets,
+Coded coded_of(const Buffer& other, const Buffer& packed, const Buffer& roots, const Buffer& keys, const Buffer& nets,
                Index length, Index rounds, LevelTable levels) {
   const int rank = int(roots.dimensions().size()) - 2;
   return {rank,
@@ -27,13 +27,13 @@ Coded describe(const Buffer& other, const Buffer& packed, const Buffer& roots, c
 template <class Job>
 ffi::Error run_product(ffi::ThreadPool threads, Buffer other, Buffer packed, Buffer roots, Buffer keys, Result result,
                        Index length, Index rounds, LevelTable levels) {
-  const Coded coded = describe(other, packed, roots, keys, *result, length, rounds, levels);
+  const Coded coded = coded_of(other, packed, roots, keys, *result, length, rounds, levels);
   return dispatch(Job{coded, data<float>(*result)}, threads);
 }
 
 ffi::Error run_nearest(ffi::ThreadPool threads, Buffer other, Buffer packed, Buffer roots, Buffer keys, Result costs,
                        Index length, Index rounds, LevelTable levels, Result indices, bool euclidean) {
-  const Coded coded = describe(other, packed, roots, keys, *costs, length, rounds, levels);
+  const Coded coded = coded_of(other, packed, roots, keys, *costs, length, rounds, levels);
   const Index k = costs->dimensions().back();
   return dispatch(Nearest{coded, k, euclidean, data<float>(*costs), data<std::int32_t>(*indices)}, threads);
 }
