@@ -86,7 +86,7 @@ class Codes:
     @property
     def nbytes(self) -> int:
         """The bytes in all their arrays."""
-        arrays = (x for name in _LEAVES if (x := getattr(self, name)) is not None)
+        arrays = (x for x in self._unchecked if x is not None)
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
 
     @property
@@ -121,12 +121,7 @@ class Codes:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> "Codes":
-        index, (packed, roots, key, centre, seal) = indexing.of_rows(index, self.shape), self._arrays
-        key = key if key.ndim == 1 else coding.for_each_row(key, roots)[index]
-        centre = None if centre is None else indexing.take_broadcast(centre, index)
-        return self._with(
-            Arrays(packed[index], roots[index], key, centre, None if seal is None else seal[index])
-        )
+        return self._take(indexing.of_rows(index, self.shape))
 
     def matmul(
         self, other: Shaped[ArrayLike, "..."], *, backend: BackendName | None = None
@@ -147,7 +142,7 @@ class Codes:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Format]:
         """For JAX: every leaf has all the axes of rows."""
-        arrays = Arrays(*(getattr(self, name) for name in _LEAVES))
+        arrays = self._unchecked
         if arrays.seal is None and all(map(checks.is_array, arrays[:3])):
             arrays = _sealed(arrays)
         elif arrays.seal is None:  # a tree of shapes, axes or shardings
@@ -165,13 +160,17 @@ class Codes:
     def _format(self) -> Format:
         return Format(self.bits, self.block, self.dtype, self.unbiased)
 
+    @property
+    def _unchecked(self) -> Arrays:
+        return Arrays(*(getattr(self, name) for name in _LEAVES))
+
     def _with(self, arrays: Arrays) -> "Codes":
         return self.tree_unflatten(self._format, arrays)
 
     @functools.cached_property
     def _arrays(self) -> Arrays:
         """The kernels trust these shapes, and `jax.tree.map` can make any."""
-        arrays, form = Arrays(*(getattr(self, name) for name in _LEAVES)), self._format
+        arrays, form = self._unchecked, self._format
         checks.integer("codes.block", self.block)
         checks.integer("codes.bits", self.bits, most=8)
         if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
@@ -205,6 +204,13 @@ class Codes:
                 "bytes, or they were put with rows of another centre; dequantize them for such work"
             )
         return arrays._replace(seal=None)
+
+    def _take(self, index: indexing.Index) -> "Codes":
+        packed, roots, key, centre, seal = self._arrays
+        key = key if key.ndim == 1 else coding.for_each_row(key, roots)[index]
+        centre = None if centre is None else indexing.take_broadcast(centre, index)
+        seal = None if seal is None else seal[index]
+        return self._with(Arrays(packed[index], roots[index], key, centre, seal))
 
     def _alike(self, other: "Codes") -> Arrays:
         """The arrays of codes that may be put with these."""
@@ -241,12 +247,11 @@ class _At:
         return _At(self.codes, index)
 
     def set(self, x: Any, *, backend: BackendName | None = None) -> Codes:
-        codes, old = self.codes, self.codes[self.index]
+        codes, index = self.codes, indexing.of_rows(self.index, self.codes.shape)
         if isinstance(x, Codes):
             arrays, new = _sealed(codes._arrays), _sealed(codes._alike(x))
         else:
-            arrays, new = codes._arrays, _encoded_like(old, as_inexact(x), backend)
-        index = indexing.of_rows(self.index, codes.shape)
+            arrays, new = codes._arrays, _encoded_like(codes._take(index), as_inexact(x), backend)
         rows = {name: own for name, own in new._asdict().items() if own is not None and name != "centre"}
         changed = {name: jnp.asarray(getattr(arrays, name)).at[index].set(own) for name, own in rows.items()}
         return codes._with(arrays._replace(**changed))

@@ -42,9 +42,8 @@ class Format:
     @property
     def options(self) -> dict[str, Any]:
         """For the primitives. Saved codes depend on the rotation and its rounds."""
-        rounds = (
-            4 if self.length <= 256 else 3
-        )  # with three, the error of short sparse vectors varies with the key
+        # With three rounds, the error of short sparse vectors varies with the key.
+        rounds = 4 if self.length <= 256 else 3
         return {"spec": rotation.choose([self.length], rounds), "rounds": rounds, "bits": self.bits}
 
 

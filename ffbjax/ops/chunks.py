@@ -90,9 +90,8 @@ class Rows:
         def read(start: Any, count: int) -> Array:
             own = self._chunk(start, count, self.packed, self.roots, self.keys)
             packed, roots, keys = (jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in own)
-            signs = self.spec.draw(keys, self.rounds, self._size, self.backend.name)
-            options = {"spec": self.spec, "bits": self.bits, "backend": self.backend.name}
-            return codes.decode_p.bind(packed, roots, signs, dtype=roots.dtype, **options)
+            options: dict[str, Any] = {"spec": self.spec, "rounds": self.rounds, "bits": self.bits}
+            return codes.decode(packed, roots, keys, **options, dtype=roots.dtype, backend=self.backend.name)
 
         return Reader(
             read, lambda x, inverse: x, batch, self.roots.shape[-2], codes.room(self.spec, self._size)
