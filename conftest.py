@@ -14,6 +14,7 @@ collect_ignore = ["ffbjax/nn/for_nnx.py"]  # it has no doctests, and flax.nnx ma
 shapes.enforce(ffbjax.__name__)
 
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would round to TF32
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

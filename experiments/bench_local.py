@@ -71,7 +71,8 @@ def from_lax(fields: local.Fields, batch: int) -> dict[str, partial]:
     if shared := all(fields.shared):
         w = jnp.moveaxis(w.reshape(fields.units, *window, -1), 0, -1)
     else:
-        w = w.reshape(*w.shape[:3], -1).swapaxes(2, 3)
+        w = w.reshape(*w.shape[:2], fields.units, math.prod(window), -1).swapaxes(2, 4)
+        w = w.reshape(*w.shape[:2], -1, fields.units)
 
     def layer(x: Array, w: Array, layouts: tuple[str, str, str]) -> Array:
         options = {"dimension_numbers": layouts, "precision": "highest"}

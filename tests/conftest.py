@@ -37,6 +37,17 @@ def devices(backend):
 
 
 @pytest.fixture
+def mesh_of():
+    """Makes meshes of CPU devices, of which every machine has eight. New arrays are placed on the CPU too."""
+
+    def mesh_of(*shape, kind=jax.sharding.AxisType.Explicit):
+        return jax.make_mesh(shape, tuple("abc"[: len(shape)]), (kind,) * len(shape), devices=cpus)
+
+    with jax.default_device((cpus := jax.devices("cpu"))[0]):
+        yield mesh_of
+
+
+@pytest.fixture
 def on_cpu():
     """The CPU kernels are there, and new arrays are placed on the CPU."""
     with jax.default_device(_require("cpu")[0]):

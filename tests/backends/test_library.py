@@ -12,7 +12,6 @@ from pathlib import Path
 import jax
 import pytest
 
-import hatch_build
 from ffbjax.backends import build
 
 ROOT = Path(__file__).parents[2]
@@ -89,6 +88,7 @@ def test_only_linux_gets_the_cuda_launcher(system, tmp_path, monkeypatch):
 
 
 def test_the_wheels_tag_is_one_that_pip_accepts_and_promises_no_more(monkeypatch):
+    hatch_build = pytest.importorskip("hatch_build", reason="needs hatchling")
     assert "manylinux" not in hatch_build.wheel_tag()
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(platform, "mac_ver", lambda: ("15.5", ("", "", ""), "arm64"))

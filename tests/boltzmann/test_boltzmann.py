@@ -158,11 +158,11 @@ def test_a_stack_halves_time_and_carries_the_data_up_and_down(tmp_path):
     np.testing.assert_allclose(longer.down(params, top), clips, atol=0.2)
 
 
-def test_a_sharded_batch_gives_the_same_gradient():
-    mesh = jax.make_mesh((4,), ("batch",), axis_types=(jax.sharding.AxisType.Explicit,))
+def test_a_sharded_batch_gives_the_same_gradient(mesh_of):
+    mesh = mesh_of(4)
     with jax.set_mesh(mesh):
         got = jax.jit(Machine.cd_gradient)(
-            TINY, KEY, PARAMS, jax.device_put(V, NamedSharding(mesh, jax.P("batch")))
+            TINY, KEY, PARAMS, jax.device_put(V, NamedSharding(mesh, jax.P("a")))
         )
     assert_close(got, TINY.cd_gradient(KEY, PARAMS, V), rtol=0, atol=1e-5)
 

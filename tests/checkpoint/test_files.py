@@ -157,21 +157,21 @@ def test_ellipsis_in_like_matches_anything(path):
     assert_identical(ffbjax.load(path, like=tree | {"notes": ...}), tree)
 
 
-def test_like_places_arrays_but_gives_no_values(path):
-    sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+def test_like_places_arrays_but_gives_no_values(mesh_of, path):
+    sharding = jax.NamedSharding(mesh_of(2), jax.P("a"))
     ffbjax.save(path, (jnp.arange(4.0), 3, Settings(shape=())))
     array, *rest = ffbjax.load(path, like=(jax.device_put(jnp.zeros(4), sharding), 0, Settings()))
     assert (array.tolist(), array.sharding, rest) == ([0, 1, 2, 3], sharding, [3, Settings(shape=())])
 
 
-def test_a_shape_with_a_sharding_places_its_array(path):
-    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
-    sharding = jax.NamedSharding(mesh, jax.P("x"))
+def test_a_shape_with_a_sharding_places_its_array(mesh_of, path):
+    mesh = mesh_of(4)
+    sharding = jax.NamedSharding(mesh, jax.P("a"))
     ffbjax.save(path, np.arange(8, dtype="float32"))
     array = ffbjax.load(path, like=jax.ShapeDtypeStruct((8,), "float32", sharding=sharding))
     assert (array.tolist(), array.sharding) == ([*range(8)], sharding)
     with jax.set_mesh(mesh):
-        like = jax.eval_shape(lambda: jnp.zeros(8, out_sharding=jax.P("x")))
+        like = jax.eval_shape(lambda: jnp.zeros(8, out_sharding=jax.P("a")))
         assert ffbjax.load(path, like=like).sharding == sharding
 
 

@@ -26,9 +26,7 @@ print(y.tolist(), any(event.endswith("cache_misses") for event in events))
 
 def run(*command, **environment):
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | environment
-    done = subprocess.run(command, env=environment, cwd=HERE.parent.parent, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return subprocess.run(command, env=environment, cwd=HERE.parent.parent, capture_output=True, text=True)
 
 
 def test_a_loop_replays_as_a_graph(card):
@@ -46,15 +44,19 @@ def test_a_loop_replays_as_a_graph(card):
 def test_a_program_from_the_persistent_cache_runs(card, tmp_path):
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     for misses in (True, False):
-        assert run(sys.executable, "-c", CACHED, **cache) == f"[6.0, -2.0, -4.0, 0.0] {misses}\n"
+        done = run(sys.executable, "-c", CACHED, **cache)
+        assert (done.returncode, done.stdout) == (0, f"[6.0, -2.0, -4.0, 0.0] {misses}\n"), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_finds_nothing(card, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer, from the CUDA toolkit, is not on the path")
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=ffbjax_"]
-    tests = [sys.executable, "-m", "pytest", "-q", HERE / "test_kernels.py", "-k", "card"]
+    tests = [sys.executable, "-m", "pytest", "-q", HERE / "test_kernels.py", "-k", "card", "-n", "4"]
     # XLA's own allocator would hide an overrun inside one large allocation.
-    output = run(*sanitizer, "--report-api-errors=no", *tests, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
-    assert " passed" in output
+    done = run(*sanitizer, "--report-api-errors=no", *tests, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+    if "Device not supported" in done.stdout:
+        pytest.skip("compute-sanitizer cannot watch this card, as happens in some sandboxes")
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-5000:] + done.stderr[-2000:]

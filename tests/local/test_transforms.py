@@ -25,7 +25,9 @@ every_form = pytest.mark.parametrize(
 
 
 def on_four(axis_type):
-    return NamedSharding(jax.make_mesh((4,), ("batch",), axis_types=(axis_type,)), jax.P("batch"))
+    return NamedSharding(
+        jax.make_mesh((4,), ("batch",), (axis_type,), devices=jax.devices("cpu")), jax.P("batch")
+    )
 
 
 @pytest.mark.parametrize("index", range(3), ids=["mul", "mult", "outp"])

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from evosax.algorithms import Open_ES
 
 import ffbjax
 from ffbjax import Status, checkpoint, search
@@ -91,8 +90,10 @@ def test_after_an_upgrade_an_optimiser_must_only_act_the_same(path, monkeypatch)
 
 
 def test_a_search_refuses_another_optimiser_inside_its_strategy(path):
+    open_es = pytest.importorskip("evosax.algorithms").Open_ES
+
     def run(rate):
-        strategy = search.from_evosax(Open_ES, population=4, optimizer=optax.sgd(rate))
+        strategy = search.from_evosax(open_es, population=4, optimizer=optax.sgd(rate))
         return search.minimize(jnp.square, 1.0, key=KEY, generations=3, strategy=strategy, checkpoint=path)
 
     assert_identical(run(0.1), run(0.1))

@@ -3,10 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from evosax import algorithms
 
 from ffbjax import search
 from tests.search.problems import GOAL, KEY, START, bowl
+
+algorithms = pytest.importorskip("evosax.algorithms")
 
 
 def test_cma_es_solves_a_rotated_narrow_valley():

@@ -15,16 +15,12 @@ from tests.search.problems import GOAL, KEY, START, noisy_spike, spike
 from tests.trees import assert_close, assert_identical
 
 
-def mesh_of(*shape, kind=jax.sharding.AxisType.Explicit):
-    return jax.make_mesh(shape, tuple("abc"[: len(shape)]), (kind,) * len(shape))
-
-
 def solve(strategy, loss=noisy_spike, **options):
     options = {"key": KEY, "generations": 100, "args": (GOAL,), "noisy": True} | options
     return search.minimize(loss, START, strategy=strategy, **options)
 
 
-def test_the_same_key_gives_the_same_children_on_1_2_and_8_devices():
+def test_the_same_key_gives_the_same_children_on_1_2_and_8_devices(mesh_of):
     strategy = search.Mirrored(population=22)
 
     def children(mesh):
@@ -43,23 +39,23 @@ def test_the_same_key_gives_the_same_children_on_1_2_and_8_devices():
         assert children(mesh) == {tuple(x) for x in [START.tolist(), *asked.tolist()]}
 
 
-def test_a_whole_run_on_a_mesh_of_two_axes_matches_one_device(strategy):
+def test_a_whole_run_on_a_mesh_of_two_axes_matches_one_device(mesh_of, strategy):
     assert_close(solve(strategy, mesh=mesh_of(2, 4), generations=10), solve(strategy, generations=10))
 
 
-def test_six_children_on_four_devices_in_chunks_under_jit():
+def test_six_children_on_four_devices_in_chunks_under_jit(mesh_of):
     strategy, mesh = search.Mirrored(population=6), mesh_of(4, kind=jax.sharding.AxisType.Auto)
     assert_close(jax.jit(lambda: solve(strategy, mesh=mesh, chunk=1))(), solve(strategy))
 
 
-def test_a_mesh_that_is_set_as_the_context_works():
+def test_a_mesh_that_is_set_as_the_context_works(mesh_of):
     strategy, mesh = search.Mirrored(population=22), mesh_of(2)
     with jax.set_mesh(mesh):
         result = solve(strategy, mesh=mesh, callback=lambda _: None)
     assert_close(result, solve(strategy))
 
 
-def test_an_ffb_net_is_searched_alike_on_two_devices():
+def test_an_ffb_net_is_searched_alike_on_two_devices(mesh_of):
     net, x = ffbjax.FFBNet.classic(4, 2), jnp.eye(4)
 
     def run(mesh):
@@ -69,7 +65,7 @@ def test_an_ffb_net_is_searched_alike_on_two_devices():
     np.testing.assert_allclose(run(mesh_of(2)).history, run(None).history, rtol=1e-4)
 
 
-def test_only_the_losses_cross_the_wire(strategy):
+def test_only_the_losses_cross_the_wire(mesh_of, strategy):
     def run(start):
         return search.minimize(jnp.sum, start, key=KEY, strategy=strategy, mesh=mesh_of(2), throw=False)
 
@@ -88,6 +84,7 @@ from jaxlib import _jax
 _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 port, rank, folder = sys.argv[1:]
 address = f"127.0.0.1:{port}"
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)  # to round as the run alone does
 jax.distributed.initialize(

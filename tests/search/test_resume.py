@@ -51,10 +51,9 @@ def test_an_interrupted_run_resumes_bit_for_bit(path, strategy, options):
     assert_identical(resume(path, **options), (whole, np.int32(100)))  # nothing is left to do
 
 
-def test_a_run_resumes_on_other_devices(path):
+def test_a_run_resumes_on_other_devices(mesh_of, path):
     interrupt(path)
-    mesh = jax.make_mesh((2,), ("children",))
-    assert_close(resume(path, mesh=mesh, chunk=3), (search.minimize(**RUN), np.int32(50)))
+    assert_close(resume(path, mesh=mesh_of(2), chunk=3), (search.minimize(**RUN), np.int32(50)))
 
 
 def test_an_equinox_model_resumes(path):

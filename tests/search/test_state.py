@@ -41,8 +41,8 @@ def by_hand(generations):
 
 
 @pytest.mark.parametrize(("chunk", "devices"), [(None, None), (3, None), (1, 4)])
-def test_the_next_state_is_the_mean_of_the_childrens(chunk, devices):
-    result = solve(chunk=chunk, mesh=devices and jax.make_mesh((devices,), ("children",)))
+def test_the_next_state_is_the_mean_of_the_childrens(mesh_of, chunk, devices):
+    result = solve(chunk=chunk, mesh=devices and mesh_of(devices))
     assert_close((result.params, result.loss, result.state), by_hand(6))
     assert result.state["calls"].dtype == jnp.int32 and result.state["fixed"] == np.float32(0.1)
     assert result.evaluations == 1 + 6 * 8

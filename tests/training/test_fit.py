@@ -127,9 +127,9 @@ def test_a_model_keeps_its_settings():
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_sharded_data(kind):
-    mesh = jax.make_mesh((2,), ("samples",), axis_types=(kind,))
-    assert_close(run(data=jax.device_put((X, Y), jax.NamedSharding(mesh, jax.P("samples")))), run())
+def test_sharded_data(mesh_of, kind):
+    mesh = mesh_of(2, kind=kind)
+    assert_close(run(data=jax.device_put((X, Y), jax.NamedSharding(mesh, jax.P("a")))), run())
 
 
 def test_float64_stays_float64():

@@ -65,8 +65,9 @@ class Cuda(Backend):
             if (driver := use_driver("libcuda.so.1")) < compiler.major_version():
                 mismatch = f"the driver is for CUDA {driver}, and NVRTC for {compiler.major_version()}"
                 return f"{mismatch}; upgrade the driver, or {compiler.advice()}"
+            self.images(plans.stack(np.dtype(np.float32), 1, 1, 1, 1))  # the quickest to compile
             library.register([TARGET], "CUDA")
-        except UnavailableError as error:
+        except RuntimeError as error:
             return str(error)
         return None
 

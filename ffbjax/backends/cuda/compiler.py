@@ -1,8 +1,10 @@
 """From a plan to machine code, through NVRTC."""
 
+import ctypes
 import dataclasses
 import functools
 import importlib.util
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,9 +71,19 @@ def major_version() -> int:
     return _nvrtc("Version", index=1)
 
 
+@functools.cache
+def _load_builtins() -> None:
+    """NVRTC opens this library by name, and 13.0 does not look for it in its own folder."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    for path in Path(load_nvidia_dynamic_lib("nvrtc").abs_path).parent.glob("libnvrtc-builtins.so.*.*"):
+        ctypes.CDLL(str(path))
+
+
 def architectures() -> list[int]:
     """The compute capabilities that NVRTC can compile for, with 9.0 as 90."""
     try:
+        _load_builtins()
         return list(_nvrtc("GetSupportedArchs"))
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]

@@ -142,16 +142,14 @@ def test_a_leaf_with_bounds_is_formed_and_keeps_to_them():
     assert formed == {"['b']": "it has fewer than two axes", "['w']": "it has bounds"}
 
 
-def test_state_noise_and_aux_are_the_same_in_chunks_on_a_mesh_and_after_resuming(tmp_path):
+def test_state_noise_and_aux_are_the_same_in_chunks_on_a_mesh_and_after_resuming(mesh_of, tmp_path):
     def loss(params, seen, key):
         value = error(params, GOAL + jax.random.normal(key, GOAL.shape) / 8)
         return value, seen + (X @ params["w"]).mean(), 2 * value
 
     options = {"loss": loss, "noisy": True, "state": 0.0, "has_aux": True, "generations": 8}
     whole = solve(**options)
-    assert_close(
-        solve(**options, chunk=4, mesh=jax.make_mesh((2,), ("children",))), whole, rtol=1e-3, atol=1e-3
-    )
+    assert_close(solve(**options, chunk=4, mesh=mesh_of(2)), whole, rtol=1e-3, atol=1e-3)
     solve(**options | {"generations": 3}, checkpoint=tmp_path / "run")
     assert_identical(solve(**options, checkpoint=tmp_path / "run"), whole)
     assert_close(whole.aux, 2 * whole.history)
