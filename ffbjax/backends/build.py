@@ -41,14 +41,15 @@ def library_path() -> Path:
 
 def run_compiler(*arguments: str | Path, binding: bool = False) -> None:
     """Run the C++ compiler. Raises OSError if there is none, and CalledProcessError if it fails."""
-    posix = sys.platform != "win32"
     compiler = (binding and os.environ.get("FFBJAX_BINDING_CXX")) or os.environ.get("CXX", "c++")
-    command, flags = (shlex.split(text, posix=posix) for text in (compiler, os.environ.get("CXXFLAGS", "")))
-    subprocess.run([*command, *_FLAGS, *(["-fPIC"] if posix else []), *flags, *arguments], check=True)
+    command, flags = map(shlex.split, (compiler, os.environ.get("CXXFLAGS", "")))
+    subprocess.run([*command, *_FLAGS, "-fPIC", *flags, *arguments], check=True)
 
 
 def build() -> Path:
     """Compile the library, remove older ones, and return its path."""
+    if sys.platform == "win32":  # MinGW would misalign vectors on the stack: GCC's bug 54412
+        raise OSError("the kernels do not build on Windows; use WSL")
     headers = str(importlib.resources.files("jaxlib") / "include")
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
     on_linux = sys.platform == "linux"  # JAX has CUDA nowhere else, so only here is there a launcher

@@ -1,6 +1,8 @@
 """Which back end runs a primitive."""
 
+import functools
 import os
+import warnings
 from typing import Literal
 
 from ffbjax import checks
@@ -37,9 +39,17 @@ def pick(name: str | None, platform: str, *, for_export: bool = False, length: i
         if BACKENDS[preferred].platform in platforms:
             return _require(preferred, platform, f"{VARIABLE}={preferred}")
     for backend in BACKENDS.values():
-        if backend.automatic and backend.platform in platforms[1:] and backend.why_not() is None:
-            return backend
+        if backend.automatic and backend.platform in platforms[1:]:
+            if not (reason := backend.why_not()):
+                return backend
+            _warn_once(f"`{backend.name}` is not available: {reason}")
     return BACKENDS["butterfly" if platform == "cpu" and length not in _MATMUL_WINS_ON_CPU else "matmul"]
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    hint = f"To do without it and this warning, set {VARIABLE}=matmul."
+    warnings.warn(f"ffbjax runs on plain JAX, which is many times slower. {cause}. {hint}", stacklevel=1)
 
 
 def _require(name: str, platform: str, request: str) -> Backend:

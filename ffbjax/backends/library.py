@@ -27,7 +27,11 @@ def load() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
-        raise UnavailableError(f"the native library does not load ({error}); reinstall ffbjax") from error
+        # Python's own libstdc++, such as conda's, may be older than the one that the compiler links.
+        raise UnavailableError(
+            f"the native library does not load ({error}); build it here with its own C++ library: "
+            f"`LDFLAGS=-static-libstdc++ python {build.__file__}`"
+        ) from error
     library.ffbjax_use_simd.restype = library.ffbjax_has_simd.restype = ctypes.c_bool
     return library
 

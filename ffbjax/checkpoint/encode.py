@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ffbjax import checks
-from ffbjax.checkpoint import parts
+from ffbjax.checkpoint import parts, registry
 
 DEEPEST = 200  # levels of nesting; `load` recurses, and Python allows it about half as many again
 LONGEST_DTYPE = 2**15  # characters that describe a structured array
@@ -33,6 +33,8 @@ class Encoder:
         if len(self._open) == DEEPEST:
             raise TypeError(f"cannot save {where[:40]}..., which nests over {DEEPEST} deep; flatten it")
         node = dict(opened.node)
+        if node["type"] == "registered":
+            registry.CHECKS[type(value)](value)
         if node["type"] == "object" and not (inside or _stands_alone(value, opened)):
             raise TypeError(
                 f"cannot save {where}, of type {type(value).__name__}; "

@@ -10,10 +10,13 @@ _Type = TypeVar("_Type", bound=type)
 TYPES: dict[str, type] = {}
 NAMES: dict[type, str] = {}
 UPGRADES: dict[str, Upgrade] = {}
+CHECKS: dict[type, Callable[[Any], object]] = {}
 ANY_SHAPE = {"any_shape": True}  # metadata of a field whose saved shape need not be that in `like=`
 
 
-def register(name: str, *, upgrade: Upgrade = dict) -> Callable[[_Type], _Type]:
+def register(
+    name: str, *, upgrade: Upgrade = dict, check: Callable[[Any], object] = id
+) -> Callable[[_Type], _Type]:
     """A class decorator that lets a dataclass or a NamedTuple load without `like=`.
 
     Files hold `name` and the fields by name, and `load` calls the constructor with them. So the class may
@@ -23,6 +26,7 @@ def register(name: str, *, upgrade: Upgrade = dict) -> Callable[[_Type], _Type]:
         name: What files call the class.
         upgrade: For any other change of fields. It gets the fields of every file, old or new, and returns the
             constructor's keyword arguments.
+        check: Gets each value that is about to be saved, and raises if its fields would not bring it back.
     """
 
     def decorate(cls: _Type) -> _Type:
@@ -31,7 +35,7 @@ def register(name: str, *, upgrade: Upgrade = dict) -> Callable[[_Type], _Type]:
         holder = TYPES.get(name, cls)
         if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
             raise ValueError(f"the name {name!r} belongs to {holder.__qualname__}; choose another")
-        TYPES[name], NAMES[cls], UPGRADES[name] = cls, name, upgrade
+        TYPES[name], NAMES[cls], UPGRADES[name], CHECKS[cls] = cls, name, upgrade, check
         return cls
 
     return decorate

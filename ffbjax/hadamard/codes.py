@@ -23,7 +23,7 @@ from ffbjax.ops.codes import bytes_per_run
 _LEAVES = ("packed", "root_scales", "key", "centre", "_seal")
 
 
-@checkpoint.register("Codes")
+@checkpoint.register("Codes", check=lambda codes: checked(codes))
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Codes:

@@ -19,7 +19,9 @@ def _implement(backend: Backend, devices: int, x: Array, *, spec: Transform, axi
     if x.size == 0:
         return x
     if devices > 1 and not backend.splits_any_axis:
-        return jnp.moveaxis(backend.transform(jnp.moveaxis(x, axis, -1), x.ndim - 1, spec), -1, axis)
+        rows = jnp.moveaxis(x, axis, -1)
+        runs = rows.reshape(*rows.shape[:-1], -1, spec.order * spec.length)  # devices may share these too
+        return jnp.moveaxis(backend.transform(runs, x.ndim, spec).reshape(rows.shape), -1, axis)
     return backend.transform(x, axis, spec)
 
 

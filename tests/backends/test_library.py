@@ -26,7 +26,7 @@ except RuntimeError as error:
 
 
 def python(script, folder):
-    environment = os.environ | {"PYTHONPATH": str(folder), "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"PYTHONPATH": str(folder), "JAX_PLATFORMS": "cpu", "FFBJAX_BACKEND": ""}
     run = subprocess.run(
         [sys.executable, "-c", script], cwd=folder, env=environment, capture_output=True, text=True
     )
@@ -49,6 +49,18 @@ def test_a_library_from_other_sources_is_not_used(on_cpu, checkout):
     assert re.search(r"backend='cpu' is not available.*built from other sources.*build\.py", error)
 
 
+def test_a_library_that_does_not_load_warns_once_and_says_how_to_build_it(checkout):
+    (checkout / "ffbjax" / "backends" / build.library_path().name).write_bytes(b"")
+    script = """
+import warnings, ffbjax
+with warnings.catch_warnings(record=True, action="always") as caught:
+    ffbjax.wht([1, 2]), ffbjax.wht([1, 2, 3, 4])
+print(*(warning.message for warning in caught), sep="\\n")
+"""
+    (warning,) = python(script, checkout).splitlines()
+    assert re.search(r"plain JAX.*does not load.*-static-libstdc\+\+ python .*build\.py.*=matmul", warning)
+
+
 @pytest.mark.slow
 def test_a_library_that_jaxlib_rejects_does_not_stop_jax(on_cpu, checkout, tmp_path):
     headers = shutil.copytree(Path(jax.ffi.include_dir(), "xla", "ffi"), tmp_path / "include" / "xla" / "ffi")
@@ -69,7 +81,7 @@ def test_a_library_that_jaxlib_rejects_does_not_stop_jax(on_cpu, checkout, tmp_p
     assert "this jaxlib rejects the native library" in error
 
 
-@pytest.mark.parametrize("system", ["linux", "darwin", "win32"])
+@pytest.mark.parametrize("system", ["linux", "darwin"])
 def test_only_linux_gets_the_cuda_launcher(system, tmp_path, monkeypatch):
     commands = []
 
@@ -85,6 +97,12 @@ def test_only_linux_gets_the_cuda_launcher(system, tmp_path, monkeypatch):
     assert any("launcher.cc" in command for command in commands) == (system == "linux")
     assert ("-ldl" in commands[-1].split()) == (system == "linux")
     assert all(command.startswith("other++") != ("_variant.cc" in command) for command in commands)
+
+
+def test_windows_gets_no_kernels(monkeypatch):
+    monkeypatch.setattr(build, "sys", types.SimpleNamespace(platform="win32"))
+    with pytest.raises(OSError, match="use WSL"):
+        build.build()
 
 
 def test_the_wheels_tag_is_one_that_pip_accepts_and_promises_no_more(monkeypatch):

@@ -65,8 +65,10 @@ def test_two_rows_are_not_taken_for_the_keys_two_words():
         lambda codes: jax.tree.map(lambda a: jnp.roll(a, 1, -1), codes),
     ],
 )
-def test_what_makes_no_rows_is_refused_or_nan_under_jit(codes, change):
+def test_what_makes_no_rows_is_refused_or_nan_under_jit(codes, change, tmp_path):
     broken = change(codes)
+    with pytest.raises(ValueError, match="no longer codes"):
+        ffbjax.save(tmp_path / "codes", {"cache": broken})
     for use in (dequantize, lambda codes: codes @ jnp.ones(32)):
         with pytest.raises(ValueError, match="no longer codes"):
             use(broken)

@@ -85,6 +85,14 @@ class TestSharded:
         assert y.sharding.is_equivalent_to(x.sharding, 3)
         assert_close(y, oracles.wht(x, axis=axis, order=order))
 
+    @pytest.mark.parametrize("axis", [0, 1])
+    def test_whole_blocks_need_no_communication(self, wht, devices, kind, axis):
+        mesh = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2, devices=devices)
+        x = jax.device_put(normal(32, 48), NamedSharding(mesh, jax.P("a", "b")))
+        lowered = jax.jit(functools.partial(wht, axis=axis, block=8)).lower(x)
+        assert collectives_in(lowered) == set()
+        assert_close(lowered.compile()(x), oracles.wht(x, axis=axis, block=8))
+
     @pytest.mark.parametrize(
         ("order", "expected"), [("natural", [10, -2, -4, 0]), ("dyadic", [10, -4, -2, 0])]
     )
