@@ -1,11 +1,15 @@
 """All of an FFB net's layers, as a fused primitive whose operands are inputs, bias and slopes."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ffbjax.backends.base import Transform
 from ffbjax.ops.fused import Fused
 from ffbjax.ops.transform import transform
+
+MOST_UNROLLED = 4  # units in a group. XLA's sums over so short an axis are slower than these or a product
 
 
 def stack(
@@ -26,11 +30,14 @@ def _activate(x: Array, slopes: Array) -> Array:
     """Each unit's sum over its group of ``x * (negative slope if x < 0, else positive slope)``."""
     *batch, width = x.shape
     group = slopes.shape[-2]
-    if group == 1:
-        return x * jnp.where(x < 0, slopes[..., 0, 0], slopes[..., 0, 1])
-    x = x.reshape(*batch, width // group, 1, group)
+    runs = x.reshape(*batch, width // group, group)
+    if group <= MOST_UNROLLED:
+        spread = (jnp.repeat(unit, group, -1) for unit in jnp.unstack(runs, axis=-1))
+        terms = (x * jnp.where(x < 0, slopes[..., i, 0], slopes[..., i, 1]) for i, x in enumerate(spread))
+        return functools.reduce(jnp.add, terms)
+    sides = jnp.stack([jnp.where(runs < 0, runs, 0), jnp.where(runs < 0, 0, runs)], -1)
     slopes = slopes.reshape(*slopes.shape[:-3], width // group, group, group, 2)
-    return jnp.sum(x * jnp.where(x < 0, slopes[..., 0], slopes[..., 1]), axis=-1).reshape(*batch, width)
+    return jnp.einsum("...rjs,...rijs->...ri", sides, slopes, precision="highest").reshape(*batch, width)
 
 
 def _scan(

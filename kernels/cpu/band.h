@@ -78,7 +78,7 @@ class Band {
   template <class F>
   static FFBJAX_INLINE void in_groups(Index taps, bool adds, F f) {
     for (Index first = 0; first < taps; adds = true) {
-      with_radix<kTogether<S> / 2>(63 - __builtin_clzll(taps - first), [&](auto count) {
+      with_radix<kWithWeights<S> / 2>(63 - __builtin_clzll(taps - first), [&](auto count) {
         f(count, first, adds);
         first += count;
       });

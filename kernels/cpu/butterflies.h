@@ -53,7 +53,11 @@ FFBJAX_INLINE void among_vectors(V* v, One one = 1) {
 // How many vectors go through each stage together: half the registers. That hides the latencies, which an
 // out-of-order window alone is too short to do.
 template <class S>
-constexpr int kTogether = sizeof(typename S::V) == 64 ? 16 : 8;
+constexpr int kTogether = S::registers / 2;
+
+// The same where weights are read too. Only x86 multiplies straight from memory, so Arm would spill with more.
+template <class S>
+constexpr int kWithWeights = sizeof(typename S::V) == 64 ? 16 : 8;
 
 // Transforms get(0), ..., get(N - 1) in runs of R vectors, and within each vector if `kWithin`.
 //
@@ -112,7 +116,7 @@ void passes(const T* src, T* dst, Index size, Index distance, Index span, T scal
   } while (distance < span);
 }
 
-// For rows of up to kTogether vectors, a reader can give it a `bias` to add.
+// For rows of up to kWithWeights vectors, a reader can give it a `bias` to add.
 template <class Read, class = void>
 constexpr bool kHasBias = false;
 template <class Read>
@@ -120,7 +124,7 @@ constexpr bool kHasBias<Read, std::void_t<decltype(Read::bias)>> = true;
 
 // The first pass, on dst[at, end) as runs of R vectors. Meanwhile it fetches the same part of `ahead`, if given, into
 // the second-level cache.
-template <class S, int R, bool kAnyOrder = false, int N = max(R, kAnyOrder ? kTogether<S> : 8), class Read,
+template <class S, int R, bool kAnyOrder = false, int N = max(R, kAnyOrder ? kWithWeights<S> : 8), class Read,
           class T = typename S::Scalar>
 void head(const Read& given, T* dst, Index at, Index end, const void* ahead = nullptr) {
   const Read read = given;  // a copy, which stores cannot alias
@@ -132,7 +136,7 @@ void head(const Read& given, T* dst, Index at, Index end, const void* ahead = nu
     const auto first = read.from(at), last = read.from(at + (N - 1) / kSpan * kSpan * S::lanes);
     butterflies<S, N, R, true, kAnyOrder>(
         v, [&](int i) { return (i < kSpan ? first : last)(i % kSpan / R * R * S::lanes, i % R * S::lanes); });
-    if constexpr (kHasBias<Read> && R <= kTogether<S>) {
+    if constexpr (kHasBias<Read> && R <= kWithWeights<S>) {
       if (read.bias) {
         FFBJAX_UNROLL
         for (int i = 0; i < N; ++i) v[i] += S::load(read.bias + i % R * S::lanes);

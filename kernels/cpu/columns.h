@@ -67,7 +67,7 @@ class Columns {
   // For each set of R units that are `kApart` apart: ends a transform, activates, and begins the next.
   template <int kWidth, int R, int kApart, bool kEnds>
   __attribute__((noinline)) static void layer_pass(const T* src, T* dst, const T* slopes) {
-    constexpr int N = max(R, kTogether<S>), kStep = kApart == 1 ? R : 1, kStride = N / R * kStep;
+    constexpr int N = max(R, kWithWeights<S>), kStep = kApart == 1 ? R : 1, kStride = N / R * kStep;
 #pragma GCC unroll 1
     for (int done = 0; done < kWidth; done += N, src += kStride * W, dst += kStride * W, slopes += kStride) {
       const auto unit = [](int i) { return i / R * kStep + i % R * kApart; };

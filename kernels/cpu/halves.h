@@ -3,6 +3,8 @@
 
 #ifdef __F16C__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "simd.h"
@@ -33,6 +35,11 @@ struct Bfloat16 : Halves<Widest<float>::lanes> {
 struct Float16 : Halves<8> {
   static FFBJAX_INLINE Float widen(Short h) { return _mm256_cvtph_ps((__m128i)h); }
   static FFBJAX_INLINE Short narrow(Float f) { return (Short)_mm256_cvtps_ph(f, _MM_FROUND_TO_NEAREST_INT); }
+};
+#elif defined(__aarch64__)
+struct Float16 : Halves<4> {
+  static FFBJAX_INLINE Float widen(Short h) { return (Float)vcvt_f32_f16((float16x4_t)h); }
+  static FFBJAX_INLINE Short narrow(Float f) { return (Short)vcvt_f16_f32((float32x4_t)f); }
 };
 #else
 // No step makes a subnormal float32, which XLA's threads would flush to zero.

@@ -43,7 +43,7 @@ class Layers {
 
   // Runs the net on a tile. `a` is scratch for two arrays of padded(rows * width).
   void forward(const Tile<T>& tile, const Ends<S>& ends, T* a) const {
-    if constexpr (kTogether<S> == 16) {
+    if constexpr (kWithWeights<S> == 16) {
       if (tile.packed && group_ == 1 && depth_ > 1 && Turns<S>::suits(width_)) return forward_by_turns(tile, ends, a);
     }
     const Index rows = tile.rows, size = rows * width_;
@@ -51,7 +51,7 @@ class Layers {
     const T* x = tile.samples->inputs;
     const T* const bias = tile.biased ? tile.samples->bias : nullptr;
     // A head that does all of a row can add a whole net's biases, which saves two passes.
-    const bool head_adds = ends.gains() && tile.packed && group_ == 1 && width_ <= kTogether<S> * S::lanes;
+    const bool head_adds = ends.gains() && tile.packed && group_ == 1 && width_ <= kWithWeights<S> * S::lanes;
     if (ends.gains()) {
       if (ends.in_dim() < width_ || !tile.packed) ends.repeat(tile, a), x = a;
       // Gains are slopes that are the same on both sides.

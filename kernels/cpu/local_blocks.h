@@ -51,7 +51,7 @@ struct Blocks {
   using V = typename S::V;
   static constexpr int W = S::lanes;
   // Sums for this many rows, two vectors wide, fit the registers.
-  static constexpr int kRows = FFBJAX_VECTOR_BYTES == 64 ? 8 : 6;
+  static constexpr int kRows = S::registers == 32 ? 8 : 6;
 
   __attribute__((noinline)) static void multiply(const Product<T>& p) {
     constexpr auto heights = std::make_integer_sequence<int, kRows>{};

@@ -15,7 +15,7 @@ template <class S>
 class Narrow {
   using T = typename S::Scalar;
   using V = typename S::V;
-  static constexpr int W = S::lanes, N = kTogether<S>;
+  static constexpr int W = S::lanes, N = kWithWeights<S>;
 
  public:
   static constexpr Index kWidest = N * W;

@@ -87,7 +87,7 @@ class Screen {
   using V = Words::V;
   static constexpr int kInANibble = 4 / B, kPlanes = 2 * kInANibble;  // for each word of codes
   static constexpr int kWordBits = 8 * kInANibble * B;                // of the packed row, in such a word
-  static constexpr int kVectors = kTogether<S> / 4, kRows = kVectors * kLanes;
+  static constexpr int kVectors = kWithWeights<S> / 4, kRows = kVectors * kLanes;
   static constexpr int kZero = kVnni ? 128 : 64;
   static constexpr float kRounding = 1e-5f;  // covers that of the floats, here and in the costs
 

@@ -56,6 +56,11 @@ struct Simd {
   using Bits = typename Vector<std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>, W>::type;
   using Lanes = std::make_integer_sequence<int, W>;
   static constexpr int lanes = W;
+#ifdef __aarch64__
+  static constexpr int registers = sizeof(V) >= 16 ? 32 : 16;  // the layouts for 32 need whole vectors
+#else
+  static constexpr int registers = sizeof(V) == 64 ? 32 : 16;
+#endif
 
   struct __attribute__((packed, may_alias)) Unaligned {
     V v;

@@ -17,7 +17,7 @@ class Turns {
 
  public:
   static constexpr int kLow = 8;
-  static bool suits(Index width) { return kTogether<S> == N && width >= 4 * kLow * W && width <= N * kLow * W; }
+  static bool suits(Index width) { return kWithWeights<S> == N && width >= 4 * kLow * W && width <= N * kLow * W; }
 
   // The rows of x have had all of a transform but its high digit.
   Turns(T* x, Index size, Index width) : x_(x), size_(size), width_(width) {}
