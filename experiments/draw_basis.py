@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from measure import PICTURES
 
 from ffbjax import hadamard_matrix
-from ffbjax.hadamard.orders import Order
+from ffbjax.ops.orders import Order
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from ffbjax import hashing
 from ffbjax.hadamard import rotation
-from ffbjax.hadamard.orders import explicit_sharding
 from ffbjax.ops import codes as ops
+from ffbjax.ops.primitive import explicit_sharding
 
 
 @jax.tree_util.register_static

@@ -15,7 +15,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from ffbjax import backends, checks, ops
 from ffbjax.backends import BackendName, Factor, Transform
 from ffbjax.hadamard import lengths
-from ffbjax.hadamard.orders import Order, explicit_sharding, reorder
+from ffbjax.ops.orders import Order
+from ffbjax.ops.primitive import explicit_sharding
 
 Norm = Literal["ortho", "backward", "forward"]
 
@@ -85,8 +86,14 @@ def wht_step(
     """
     x = as_inexact(x)
     axis = normalize_axis_index(axis, x.ndim)
+    checks.choice("norm", norm, get_args(Norm))
     if x.shape[axis] % 2:
         raise ValueError(f"a step pairs neighbours, so axis {axis} needs an even length, not {x.shape[axis]}")
+    return _step(x, axis, norm)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _step(x: Array, axis: int, norm: Norm) -> Array:
     pairs = x.reshape(*x.shape[:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :])
     halves = jnp.swapaxes(wht(pairs, axis=axis + 1, norm=norm, backend="butterfly"), axis, axis + 1)
     return halves.reshape(x.shape, out_sharding=explicit_sharding(x))
@@ -163,7 +170,7 @@ def plan(
 def _run(x: Array, plans: tuple[tuple[int, Transform], ...], order: Order, backend: str | None) -> Array:
     y = x.astype(jnp.float32) if len(plans) > 1 and x.dtype.itemsize == 2 else x  # round once, at the end
     for axis, spec in plans:
-        y = reorder(ops.transform(y, spec, axis=axis, backend=backend), order, axis=axis, length=spec.length)
+        y = ops.transform(y, spec, axis=axis, order=order, backend=backend)
     return y.astype(x.dtype)
 
 

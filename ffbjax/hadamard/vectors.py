@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ffbjax.hadamard.orders import explicit_sharding
+from ffbjax.ops.primitive import explicit_sharding
 
 
 def gather(x: Array, axes: tuple[int, ...], block: int | None) -> Array:

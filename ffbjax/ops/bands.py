@@ -64,12 +64,10 @@ def _stages(
     down, up = (jnp.expand_dims(jnp.moveaxis(w, rank, 0), range(rank + 1, inputs.ndim)) for w in (down, up))
 
     def stage(z: Array, down: Array, up: Array) -> Array:
-        h = _band(up, tile(z, width)[..., None, :])
-        if h.shape[-2] == 2:
-            left, right = jnp.unstack(transform(h, Transform(width), backend=backend), axis=-2)
+        h, *gates = (_band(branch, tile(z, width)) for branch in jnp.unstack(up, axis=-3))
+        if gates:
+            left, right = (transform(x, Transform(width), backend=backend) for x in (h, *gates))
             h = left * lax.rsqrt(jnp.mean(z * z, -1, keepdims=True) + EPSILON) * right
-        else:
-            h = h[..., 0, :]
         return _fold(_band(down, transform(h, Transform(width, scale), backend=backend)), outputs)
 
     y = stage(inputs, down[0], up[0])

@@ -88,6 +88,12 @@ def sum_to(cotangent: Array, aval: ShapedArray) -> Array:
     )
 
 
+def explicit_sharding(x: Array) -> NamedSharding | None:
+    """The `out_sharding` that leaves a permutation of x sharded as x is."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
 def joint_sharding(operands: Sequence[ShapedArray], rank: int, *rest: Any) -> NamedSharding:
     """The explicit sharding of `rank` leading axes that broadcast, and then of the `rest`."""
     specs = [operand.sharding.spec for operand in operands]

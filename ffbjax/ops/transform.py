@@ -8,21 +8,28 @@ from jax.interpreters import ad, batching
 
 from ffbjax.backends.base import Backend, Transform
 from ffbjax.ops import primitive
+from ffbjax.ops.orders import Order, reorder
 
 
-def transform(x: Array, spec: Transform, *, axis: int = -1, backend: str | None = None) -> Array:
+def transform(
+    x: Array, spec: Transform, *, axis: int = -1, order: Order = "natural", backend: str | None = None
+) -> Array:
     """Apply `spec` to each run along an axis of a floating or complex array."""
-    return transform_p.bind(x, spec=spec, axis=axis % x.ndim, backend=backend)
+    return transform_p.bind(x, spec=spec, axis=axis % x.ndim, order=order, backend=backend)
 
 
-def _implement(backend: Backend, devices: int, x: Array, *, spec: Transform, axis: int) -> Array:
+def _implement(
+    backend: Backend, devices: int, x: Array, *, spec: Transform, axis: int, order: Order
+) -> Array:
     if x.size == 0:
         return x
     if devices > 1 and not backend.splits_any_axis:
         rows = jnp.moveaxis(x, axis, -1)
         runs = rows.reshape(*rows.shape[:-1], -1, spec.order * spec.length)  # devices may share these too
-        return jnp.moveaxis(backend.transform(runs, x.ndim, spec).reshape(rows.shape), -1, axis)
-    return backend.transform(x, axis, spec)
+        y = jnp.moveaxis(backend.transform(runs, x.ndim, spec).reshape(rows.shape), -1, axis)
+    else:
+        y = backend.transform(x, axis, spec)
+    return reorder(y, order, axis=axis, length=spec.length)
 
 
 def _transpose(cotangent: Array, x: Any, *, spec: Transform, **params: Any) -> list[Array]:
@@ -38,7 +45,7 @@ transform_p = primitive.define(
     "ffbjax_wht",
     lambda x, **params: x.update(weak_type=False),
     _implement,
-    length=lambda x, spec, axis: spec.length,
+    length=lambda x, spec, **params: spec.length,
 )
 ad.deflinear2(transform_p, _transpose)
 batching.primitive_batchers[transform_p] = _batch

@@ -1,11 +1,10 @@
 """The sequency and dyadic orders of a power-of-two transform's outputs.
 
-The matrix is symmetric in every order, so the inverse reorders its outputs in the same way.
+The matrix is symmetric in every order, so its inverse and its transpose reorder their outputs alike.
 """
 
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -22,10 +21,4 @@ def reorder(y: Array, order: Order, *, axis: int, length: int) -> Array:
     bits = length.bit_length() - 1
     natural = sum(((code >> bit & 1) << (bits - 1 - bit) for bit in range(bits)), start=index - rank)
     chosen = y.at[(slice(None),) * axis + (natural,)]
-    return chosen.get(mode="promise_in_bounds", unique_indices=True, out_sharding=explicit_sharding(y))
-
-
-def explicit_sharding(x: Array) -> jax.NamedSharding | None:
-    """The `out_sharding` that leaves a permutation of x sharded as x is."""
-    sharding = jax.typeof(x).sharding
-    return sharding if sharding.mesh.explicit_axes else None
+    return chosen.get(mode="promise_in_bounds", unique_indices=True)
