@@ -70,7 +70,7 @@ def powers_of_two() -> None:
 
 def factors() -> None:
     table("length", "factor", "ns an element", "nearest power of two", "times its time an element")
-    for n in (1536, 12288, 2560, 5120, 3584, 14336, 28672, 2304, 18944, 11008, 29568):
+    for n in (1536, 12288, 2560, 5120, 3584, 14336, 28672, 2304, 18944, 11008, 17280, 29568, 1000):
         nearest = 2 ** round(np.log2(n))
         times = microseconds({str(size): in_place(wht, rows_of(size)) for size in (n, nearest)})
         own, other = (1e3 * times[str(size)] / (SIZE // size * size) for size in (n, nearest))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,14 +13,20 @@ from numpy.typing import NDArray
 
 @dataclasses.dataclass(frozen=True)
 class Factor:
-    """A square matrix of ±1, in a form that can be hashed."""
+    """A square matrix of ±1, in a form that can be hashed.
+
+    Attributes:
+        cycle: Rows, one or two a step, in an order that makes most of the matrix circulant once odd steps'
+            columns are negated. It changes only the speed.
+    """
 
     order: int
     entries: bytes = dataclasses.field(repr=False)
+    cycle: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False)
 
     @classmethod
-    def of(cls, matrix: NDArray) -> Self:
-        return cls(len(matrix), matrix.astype(np.int8).tobytes())
+    def of(cls, matrix: NDArray, cycle: Iterable[Iterable[int]] = ()) -> Self:
+        return cls(len(matrix), matrix.astype(np.int8).tobytes(), tuple(map(tuple, cycle)))
 
     @property
     def matrix(self) -> NDArray[np.int8]:
@@ -41,7 +47,9 @@ class Transform:
 
     @property
     def transposed(self) -> Self:
-        return dataclasses.replace(self, factor=self.factor and Factor.of(self.factor.matrix.T))
+        return dataclasses.replace(
+            self, factor=self.factor and Factor.of(self.factor.matrix.T, self.factor.cycle)
+        )
 
 
 class Backend(abc.ABC):

@@ -30,7 +30,7 @@ def _order(n: int) -> int | None:
 
 @functools.cache
 def _paley_factor(order: int) -> Factor:
-    return Factor.of(paley.matrix(order))
+    return Factor.of(paley.matrix(order), paley.cycle(order))
 
 
 def built_in_factor(n: int) -> Factor | None:

@@ -22,27 +22,39 @@ def exists(order: int) -> bool:
     )
 
 
-def _characters(q: int, sign: int) -> NDArray[np.int8]:
-    """χ(a + sign·b) over GF(q): 1 at squares, 0 at zero, and -1 elsewhere.
+def _field(q: int) -> tuple[NDArray, NDArray, list[int]]:
+    """GF(q): each element's digits, the value of each place, and the powers of the generator x.
 
     Element i is the polynomial whose coefficients are i's digits in base p, the constant term lowest.
     """
     factors = _prime_power(q)
     assert factors
     p, k = factors
-    places = p ** np.arange(k)
-    digits = np.arange(q)[:, None] // places % p
+    places = p ** np.arange(k + 1)
+    digits = np.arange(q)[:, None] // places[:-1] % p
 
     # Modulo x^k + low(x), x times a polynomial is a shift and a subtraction. The first `low` for which
-    # the powers of x are all q - 1 nonzero elements gives the field, and the even powers are its squares.
+    # the powers of x are all q - 1 nonzero elements gives the field.
     for low in digits[1:]:
-        times_x = (np.pad(digits[:, :-1], ((0, 0), (1, 0))) - digits[:, -1:] * low) % p @ places
+        times_x = (np.pad(digits[:, :-1], ((0, 0), (1, 0))) - digits[:, -1:] * low) % p @ places[:-1]
         powers = list(itertools.accumulate(range(q - 2), lambda power, _: times_x[power], initial=1))  # noqa: B023
         if set(powers) == set(range(1, q)):
             break
+    return digits, places, powers
+
+
+def _characters(q: int, sign: int) -> NDArray[np.int8]:
+    """χ(a + sign·b) over GF(q): 1 at squares, 0 at zero, and -1 elsewhere."""
+    digits, places, powers = _field(q)
     character = np.zeros(q, np.int8)
     character[powers[::2]], character[powers[1::2]] = 1, -1
-    return character[(digits[:, None] + sign * digits[None]) % p @ places]
+    return character[(digits[:, None] + sign * digits[None]) % places[1] @ places[:-1]]
+
+
+def cycle(order: int) -> list[list[int]]:
+    """The rows of each power of the generator. Since χ(a ± b) = χ(b) χ(a / b ± 1), they form a circulant."""
+    rows = 1 if _prime_power(order - 1) else 2
+    return (rows * (1 + np.array(_field(order // rows - 1)[2]))[:, None] + np.arange(rows)).tolist()
 
 
 def matrix(order: int) -> NDArray[np.int8]:

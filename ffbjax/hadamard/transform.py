@@ -117,7 +117,7 @@ def hadamard_matrix(n: int, *, order: Order = "natural", dtype: DTypeLike = floa
     checks.fits_in_memory(
         f"a Hadamard matrix of length {n:,}", size, "wht multiplies by it without making it"
     )
-    return wht(jnp.eye(n, dtype=jnp.float32), axis=0, norm="backward", order=order).astype(dtype)
+    return wht(jnp.eye(n, dtype=jnp.float32), axis=0, norm="backward", order=order).round().astype(dtype)
 
 
 def as_inexact(x: Any) -> Array:

@@ -232,6 +232,7 @@ def for_kernels() -> Iterator[Case]:
     yield from (transform(1 << bits, "float64") for bits in (2, 13, 14, 15))
     yield from (transform(2**16, "float16"), transform(1024, "complex128"))
     yield from (transform(12), transform(28 << 9, "bfloat16"), transform(20 << 12), transform(108 << 4))
+    yield from (transform(344 << 5), transform(924, rows=35))
     yield from (transform(4, inner=16), transform(4096, inner=32), transform(128, inner=7), loop())
     yield from (
         rotation(1001),

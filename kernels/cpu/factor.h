@@ -1,11 +1,12 @@
-// Multiplying by a dense matrix of signs, in a quarter of the additions.
+// Multiplying by a dense matrix of signs, a panel of columns at a time: by cyclic.h, or in a quarter of the additions.
 //
 // Four inputs have only eight signed sums, up to an overall sign. Those are tabulated for each run of
 // four, and an output adds one entry per run.
 #pragma once
 
-#include "simd.h"
-#include "wht_job.h"
+#include <optional>
+
+#include "cyclic.h"
 
 namespace ffbjax {
 namespace {
@@ -16,51 +17,85 @@ class Factor {
   using V = typename S::V;
   static constexpr int kVectors = 8;  // independent sums: enough to keep the adders busy
   static constexpr Index kRuns = (24 << 10) / (8 * kVectors * sizeof(V));  // whose tables fit the first-level cache
+  static constexpr Index W = S::lanes, kPanel = kVectors * W;
 
  public:
-  // Columns are taken this many at a time.
-  static constexpr Index kPanel = kVectors * S::lanes;
-
   // For arrays of [slabs, order, columns]. See Wht::factor for the codes.
   Factor(const std::uint8_t* codes, Index order, Index columns, T scale)
-      : codes_(codes), order_(order), runs_(ceil_div(order, 4)), columns_(columns), scale_(scale) {}
+      : codes_(codes),
+        order_(order),
+        runs_(ceil_div(order, 4)),
+        columns_(columns),
+        scale_(scale),
+        transposes_(columns < W && W % columns == 0 && order * columns >= W) {
+    if (Cyclic<T>::describes(codes)) cyclic_.emplace(codes, order), width_ = transposes_ ? columns * W : W;
+  }
 
-  // A table, partial sums, and a packed panel.
-  Index scratch_size() const { return (8 * kRuns + 4 * runs_ + 4 * runs_) * kPanel; }
+  // Columns are taken this many at a time.
+  Index width() const { return width_; }
 
-  // Multiplies columns `begin` to `end`, counted through all the slabs, in place.
-  void apply(T* data, Index begin, Index end, T* scratch) const {
-    T* const packed = scratch + (8 * kRuns + 4 * runs_) * kPanel;
-    for (Index column = begin; column < end; column += kPanel) {
-      if (order_ >= 4 && column + kPanel <= end && column % columns_ + kPanel <= columns_) {
-        panel(data + offset(column), columns_, scratch);
+  // A packed panel, and then a table and partial sums.
+  Index scratch_size() const {
+    return 4 * runs_ * width_ + (cyclic_ ? cyclic_->scratch_size() : (8 * kRuns + 4 * runs_) * kPanel);
+  }
+
+  // Multiplies columns `begin` to `end`, counted through all the slabs, in place. `begin` is the start of a panel.
+  void apply(T* data, Index begin, Index end, T* packed) const {
+    T* const scratch = packed + 4 * runs_ * width_;
+    for (Index column = begin; column < end; column += width_) {
+      const Index count = min(width_, end - column);
+      if (order_ >= 4 && count == width_ && column % columns_ + width_ <= columns_) {
+        multiply(data + offset(column), columns_, count, scratch);
         continue;
       }
-      const Index stop = min(column + kPanel, end);
-      if (order_ < 4 || stop - column < kPanel) std::memset(packed, 0, 4 * runs_ * kPanel * sizeof(T));
-      each_piece(data, packed, column, stop, [](T* in, T* out, Index n) { copy(in, out, n); });
-      panel(packed, kPanel, scratch);
-      each_piece(data, packed, column, stop, [](T* out, T* in, Index n) { copy(in, out, n); });
+      if (order_ < 4 || count < width_) std::memset(packed, 0, 4 * runs_ * width_ * sizeof(T));
+      move<true>(data, packed, column, count);
+      multiply(packed, width_, count, scratch);
+      move<false>(data, packed, column, count);
     }
   }
 
  private:
   Index offset(Index column) const { return column / columns_ * order_ * columns_ + column % columns_; }
 
-  static FFBJAX_INLINE void copy(const T* from, T* to, Index count) {
-    if (count == 1) *to = *from;
-    else std::memcpy(to, from, count * sizeof(T));
+  void multiply(T* rows, Index pitch, Index count, T* scratch) const {
+    if (!cyclic_) return panel(rows, pitch, scratch);
+    for (Index at = 0; at < count; at += W) cyclic_->apply(rows + at, pitch, scale_, scratch);
   }
 
-  // Pairs the pieces of a panel that straddles slabs with their places in a packed copy.
-  template <class Visit>
-  void each_piece(T* data, T* packed, Index begin, Index end, Visit visit) const {
-    for (Index column = begin, count; column < end; column += count) {
-      count = min(end - column, columns_ - column % columns_);
-      T* const piece = data + offset(column);
+  // Packs a panel that straddles slabs, or unpacks it. Slabs narrower than a vector each take a lane.
+  template <bool kPacks>
+  void move(T* data, T* packed, Index begin, Index count) const {
+    Index done = 0;
+    for (; transposes_ && done + columns_ * W <= count; done += columns_ * W) {
+      transpose<kPacks>(data + offset(begin + done), packed + done);
+    }
+    for (Index some; done < count; done += some) {
+      some = min(count - done, columns_ - (begin + done) % columns_);
+      T* const piece = data + offset(begin + done);
       for (Index row = 0; row < order_; ++row) {
-        visit(piece + row * columns_, packed + row * kPanel + column - begin, count);
+        T *from = piece + row * columns_, *to = packed + row * width_ + done;
+        if (!kPacks) std::swap(from, to);
+        if (some == 1) *to = *from;
+        else std::memcpy(to, from, some * sizeof(T));
       }
+    }
+  }
+
+  template <bool kPacks>
+  void transpose(T* slabs, T* packed) const {
+    const Index size = order_ * columns_, width = width_, shift = log2(columns_), mask = columns_ - 1;
+    for (Index next = 0; next < size; next += W) {
+      const Index at = min(next, size - W);  // the last block may overlap the one before
+      const auto place = [=](int i, bool in_packed) {
+        return in_packed ? packed + ((at + i) >> shift) * width + ((at + i) & mask) * W : slabs + i * size + at;
+      };
+      V v[W];
+      FFBJAX_UNROLL
+      for (int i = 0; i < W; ++i) v[i] = S::load(place(i, !kPacks));
+      S::transpose(v);
+      FFBJAX_UNROLL
+      for (int i = 0; i < W; ++i) S::store(place(i, kPacks), v[i]);
     }
   }
 
@@ -113,8 +148,10 @@ class Factor {
   }
 
   const std::uint8_t* codes_;
-  Index order_, runs_, columns_;
+  Index order_, runs_, columns_, width_ = kPanel;
   T scale_;
+  bool transposes_;
+  std::optional<Cyclic<T>> cyclic_;
 };
 
 }  // namespace

@@ -40,7 +40,7 @@ class WhtJob {
   // Each thread takes whole slabs, and finishes a few at a time while they are in its cache.
   bool by_slabs() {
     Index step = max(1, kBlock / slab_);
-    if (wht_.factor) step = max(step, ceil_div(Factor<T>::kPanel, span_));
+    if (wht_.factor) step = ceil_div(ceil_div(step * span_, factor_.width()) * factor_.width(), span_);
     if (!kWidened && !wht_.factor) step = wht_.slabs;
     const Scratch<T> wide(kWidened ? workers_ : 0, min(step, wht_.slabs) * slab_);
     if (!wide) return false;
@@ -82,7 +82,7 @@ class WhtJob {
     }
 
     if (wht_.factor) {
-      const Index columns = wht_.slabs * span_, panel = Factor<T>::kPanel;
+      const Index columns = wht_.slabs * span_, panel = factor_.width();
       share(pool_, workers_, ceil_div(columns, panel), [&](int worker, Index begin, Index end) {
         factor_.apply(sums, begin * panel, min(end * panel, columns), tables_[worker]);
       });

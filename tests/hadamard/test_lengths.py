@@ -4,6 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -51,6 +52,22 @@ def test_the_transform_of_the_identity_is_a_hadamard_matrix(backend, n):
     matrix = np.asarray(wht(np.eye(n), norm="backward", backend=backend))
     assert (abs(matrix) == 1).all()
     np.testing.assert_array_equal(matrix @ matrix.T, n * np.eye(n))
+
+
+# Each construction on a prime and on a higher power of one, and the lengths at which the FFT's size changes.
+@pytest.mark.parametrize("order", [204, 244, 252, 276, 340, 344, 500, 516, 1020])
+@pytest.mark.parametrize(("length", "dtype"), [(1, "float32"), (4, "float64"), (32, "bfloat16")])
+def test_large_factors_as_convolutions(variant, order, length, dtype):
+    x = normal(19, order * length, dtype=dtype)
+    expected = oracles.wht(x, factor=paley.matrix(order))
+    x[5] = np.nan  # a neighbour in the same vector
+    with jax.enable_x64():
+        y = np.asarray(wht(x, norm="backward", backend="cpu"))
+    assert_close(np.delete(y, 5, 0), np.delete(expected, 5, 0))
+
+
+def test_a_large_matrix_has_exact_entries():
+    np.testing.assert_array_equal(hadamard_matrix(344, dtype=int), paley.matrix(344))
 
 
 @pytest.mark.parametrize("width", WIDTHS)

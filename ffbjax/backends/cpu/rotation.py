@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ffbjax.backends import ffi
 from ffbjax.backends.base import Factor
-from ffbjax.backends.cpu.transform import packed_factor
+from ffbjax.backends.cpu import factors
 
 
 def draw_signs(keys: Array, *, rounds: int, words: int) -> Array:
@@ -28,7 +28,7 @@ def rotate(x: Array, signs: Array, *, length: int, factor: Factor | None, invers
         in_place=True,
         length=np.int64(length),
         order=np.int64(factor.order if factor else 1),
-        factor=packed_factor(factor),
+        factor=factors.packed(factor, x.dtype),
         inverse=np.bool_(inverse),
     )
     return y
