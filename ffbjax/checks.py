@@ -96,6 +96,8 @@ def host_array(name: str, value: Any) -> np.ndarray:
     """Numbers as users hold them (lists, NumPy, pandas) in a plain NumPy array, with nothing rounded."""
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries; fill or drop them")
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix; make it dense with .toarray()")
     array = np.asarray(value)
     if array.dtype.hasobject and all(isinstance(item, numbers.Number | np.bool_) for item in array.flat):
         array = np.array(array.tolist())  # a table whose columns differ in dtype

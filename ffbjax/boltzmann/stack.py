@@ -2,16 +2,19 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ffbjax.boltzmann.machine import Machine, Params
+from ffbjax import checks
+from ffbjax.boltzmann import completion, sampling
+from ffbjax.boltzmann.machine import Machine, Mask
+from ffbjax.boltzmann.rbm import Rbm
+from ffbjax.boltzmann.units import Params
 from ffbjax.checkpoint import register
 from ffbjax.local.operations import Input, Output
 from ffbjax.run.status import Status
@@ -44,6 +47,8 @@ class Stack:
                     f"Machine {level} must have the input shape {lower.fields.output_shape}, the output of "
                     f"the one below; got {upper.fields.input_shape}. Build it with that one's `above`."
                 )
+            if upper.visible != "binary":
+                raise ValueError(f"Machine {level} models hidden units, so its visible ones must be binary.")
 
     def resized(self, input_shape: int | Sequence[int]) -> "Stack":
         """The stack that runs the same parameters on an input of another size."""
@@ -58,23 +63,24 @@ class Stack:
         key: PRNGKeyArray,
         data: Input,
         *,
-        optimizer: optax.GradientTransformation,
-        epochs: int | None,
-        batch_size: int = 16,
-        steps: int = 1,
-        persistent: bool = False,
+        params: Sequence[Params] = (),
+        clamp: Mask | Callable[[Array], Mask] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> list[Any]:
-        """Start each machine in turn and `Machine.fit` it to the hidden probabilities of the one below.
+        """`Machine.fit` each machine in turn to the hidden probabilities of the one below.
 
-        The options apply to each machine's run. Given `checkpoint="run.npz"`, machine 0 keeps `run-0.npz`,
-        and so on.
+        Args:
+            params: Where the machines start, from the bottom up. Those that it leaves out start from `init`.
+            clamp: For the bottom machine.
+            checkpoint: Given "run.npz", machine 0 keeps `run-0.npz`, and so on.
+            options: The others of `Machine.fit`, for each machine's run.
 
         Returns:
             What `Machine.fit` gives for each. With `throw=False` those are results, and outside `jit` and
             `vmap` the first that failed is the last.
         """
+        self._layers(params, len(self.machines[: len(params)]))
         fitted: list[Any] = []
         for level, machine in enumerate(self.machines):
             if level:
@@ -88,13 +94,9 @@ class Stack:
             fitted.append(
                 machine.fit(
                     train,
-                    machine.init(start, data=data),
+                    params[level] if level < len(params) else machine.init(start, data=data),
                     data,
-                    optimizer=optimizer,
-                    epochs=epochs,
-                    batch_size=batch_size,
-                    steps=steps,
-                    persistent=persistent,
+                    clamp=None if level else clamp,
                     checkpoint=checkpoint and Path(checkpoint).with_stem(f"{Path(checkpoint).stem}-{level}"),
                     **options,
                 )
@@ -108,7 +110,55 @@ class Stack:
         return jnp.asarray(v)
 
     def down(self, params: Sequence[Params], h: Output) -> Float[Array, "..."]:
-        """The bottom machine's visible probabilities, by passing probabilities down from the top."""
+        """The bottom machine's visible means, by passing probabilities down from the top."""
         for machine, layer in zip(self.machines[::-1], params[::-1], strict=True):
             h = machine.visible_probs(layer, h)
         return jnp.asarray(h)
+
+    def sample(
+        self, key: PRNGKeyArray, params: Sequence[Params], count: int = 1, *, steps: int = 1000
+    ) -> Float[Array, "count ..."]:
+        """New clips: the top machine's `sample`, from which each one below samples its visible units."""
+        count, steps = checks.integer("count", count), checks.integer("steps", steps)
+        return sampling.sample(self._layers(params), checks.key(key), count, steps)
+
+    def fill(
+        self,
+        key: PRNGKeyArray,
+        params: Sequence[Params],
+        v: Input,
+        *,
+        clamp: Mask,
+        steps: int = 50,
+        burn_in: int = 20,
+        chains: int = 1,
+    ) -> Float[Array, "..."]:
+        """As `Machine.fill`, with rounds that pass probabilities up the whole stack, and samples down it."""
+        return completion.fill(self._layers(params), key, v, clamp, (steps, burn_in, chains))
+
+    def extend(
+        self,
+        key: PRNGKeyArray,
+        params: Sequence[Params],
+        v: Input,
+        frames: int = 1,
+        *,
+        steps: int = 50,
+        burn_in: int = 20,
+        chains: int = 1,
+    ) -> Float[Array, "..."]:
+        """As `Machine.extend`, with the rounds of `fill`."""
+
+        def resized(shape: tuple[int, ...]) -> list[Rbm]:
+            return self.resized(shape)._layers(params)
+
+        return completion.extend(self._layers(params), resized, key, v, frames, (steps, burn_in, chains))
+
+    def _layers(self, params: Sequence[Params], count: int | None = None) -> list[Rbm]:
+        """The lowest `count` machines, with their parameters."""
+        machines = self.machines[:count]
+        if not isinstance(params, Sequence) or len(params) != len(machines):
+            raise ValueError(
+                f"params must be a list with a dict for each of the {len(self.machines)} machines."
+            )
+        return [machine._with(own) for machine, own in zip(machines, params, strict=True)]

@@ -187,7 +187,11 @@ def test_narrow_parameters_keep_their_type_and_sample_in_float32():
         (lambda: TINY.free_energy(PARAMS, V[..., :2]), ValueError, r"v must have shape \(2, 3\)"),
         (lambda: TINY.visible_probs(PARAMS, V), ValueError, r"h must have shape \(1, 2, 2\)"),
         (lambda: TINY.gibbs(KEY, {**PARAMS, "visible_bias": np.zeros(3)}, V), ValueError, "params must have"),
-        (lambda: TINY.gibbs(KEY, PARAMS, V, clamp=np.ones(2, bool)), ValueError, "clamp must broadcast"),
+        (
+            lambda: TINY.gibbs(KEY, PARAMS, V, clamp=np.ones(2, bool)),
+            ValueError,
+            "clamp has shape .* not broadcast",
+        ),
         (lambda: TINY.gibbs(KEY, PARAMS, V, clamp=[0, 1, 2]), TypeError, "boolean mask"),
         (lambda: TINY.cd_gradient(KEY, PARAMS, V, steps=0), ValueError, "steps must be at least 1"),
         (lambda: TINY.gradient(PARAMS, V[:0], V), ValueError, "no examples"),
