@@ -64,8 +64,14 @@ def theirs(data: np.ndarray, epochs: int, rate: float, batch: int) -> Params:
 
 
 def ours(data: np.ndarray, epochs: int, rate: float, batch: int) -> Params:
-    optimizer = optax.adam(optax.cosine_decay_schedule(rate, epochs * math.ceil(len(data) / batch)))
-    options = {"optimizer": optimizer, "epochs": epochs, "batch_size": batch, "persistent": True}
+    optimizer = optax.sgd(optax.cosine_decay_schedule(rate, epochs * math.ceil(len(data) / batch)))
+    options = {
+        "optimizer": optimizer,
+        "epochs": epochs,
+        "batch_size": batch,
+        "persistent": True,
+        "centred": True,
+    }
     return WINDOW.fit(KEY, WINDOW.init(KEY, data=data[:5000]), data, **options)
 
 
@@ -89,9 +95,9 @@ def training() -> None:
         np.float32(read(FOLDER, part)[0].reshape(-1, 784) > math.sqrt(127)) for part in ("train", "t10k")
     )
     print("| who | epochs | rate | batch | seconds | log-likelihood of a test image |")
-    own = [(epochs, rate, 100) for epochs in (1, 3, 10) for rate in (0.01, 0.03)]
+    own = [(epochs, 0.3, 100) for epochs in (1, 3, 10)]
     peer = [(epochs, rate, 100) for epochs in (3, 10) for rate in (0.01, 0.03, 0.1)]
-    for train, settings in ((ours, own), (theirs, [*peer, (10, 0.02, 30), (10, 0.1, 300)])):
+    for train, settings in ((ours, own), (theirs, [*peer, (10, 0.02, 30), (10, 0.1, 300), (30, 0.015, 100)])):
         for cells in runs(train, settings, data, tests):
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 

@@ -114,9 +114,10 @@ def multiples(case: Case, rate: float) -> tuple[float, dict[str, float]]:
     """The floor in seconds, and each mode's multiple of it. A gradient's floor is three times as long."""
     calls = modes(case)
     traffic = sum(x.nbytes for x in jax.tree.leaves((case.x, case.others, calls["jit"]())))
-    calls["pass"] = functools.partial(jax.jit(jnp.negative), jnp.ones(traffic // 8))
-    seconds = side_by_side(calls, rounds=5, seconds=0.01)
-    floor = max(seconds.pop("pass"), len(jax.tree.leaves(case.x)[0]) * case.operations / rate)
+    one_pass = {"pass": functools.partial(jax.jit(jnp.negative), jnp.ones(traffic // 8))}
+    # Apart, or the pass would pay for freeing the others' scratch memory.
+    least, seconds = (side_by_side(each, rounds=5, seconds=0.01) for each in (one_pass, calls))
+    floor = max(least["pass"], len(jax.tree.leaves(case.x)[0]) * case.operations / rate)
     return floor, {mode: each / floor / (3 if mode == "grad" else 1) for mode, each in seconds.items()}
 
 

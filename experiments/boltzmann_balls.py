@@ -19,6 +19,7 @@ from ffbjax import local
 from ffbjax.boltzmann import Machine, Params
 
 FLIPS = 0.1
+EFFORT = {"burn_in": 10, "steps": 10, "chains": 4}
 PATCHES = Machine(local.Fields((30, 30, 6), (10, 10, 3), (2, 2, 1), True, 96, padding=(4, 4, 0)))
 FRAMES = Machine(local.Fields((30, 30, 20), (30, 30, 5), 1, (False, False, True), 200, padding=(0, 0, 4)))
 
@@ -42,8 +43,10 @@ def draw(name: str, strips: dict[str, np.ndarray], **style: object) -> None:
     heights = [len(strip) for strip in strips.values()]
     columns = max(strip.shape[-1] for strip in strips.values())
     size = 0.36 * columns, 0.36 * sum(heights) + 0.3 * len(strips)
-    figure, axes = plt.subplots(len(strips), figsize=size, height_ratios=heights, layout="constrained")
-    for ax, (title, strip) in zip(axes, strips.items(), strict=True):
+    figure, axes = plt.subplots(
+        len(strips), figsize=size, height_ratios=heights, layout="constrained", squeeze=False
+    )
+    for ax, (title, strip) in zip(axes.flat, strips.items(), strict=True):
         framed = np.pad(np.float32(strip), [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=np.nan)
         ax.imshow(
             framed.transpose(0, 1, 3, 2).reshape(framed.shape[1] * len(strip), -1),
@@ -63,14 +66,11 @@ def draw_filters(params: Params) -> None:
 
 
 def draw_clips(machine: Machine, params: Params, test: Task) -> None:
-    clip, stepwise = test.clean[:1, ..., :16], test.clean[:1, ..., :8]
-    for _ in range(8):
-        stepwise = machine.extend(KEY, params, stepwise)
+    clip = test.clean[:1, ..., :16]
     noisy = Task(clip, test.noisy[:1, ..., :16])
     strips = {
         "a held-out clip": clip,
-        "its first 8 frames, extended by one frame 8 times": stepwise,
-        "extended by 8 frames at once": machine.extend(KEY, params, clip[..., :8], 8),
+        "its first 8 frames, extended by 8": machine.extend(KEY, params, clip[..., :8], 8, **EFFORT),
         "with 10% of its pixels flipped": noisy.noisy,
         "denoised": machine_model(machine, params, posterior)(noisy)[0],
     }
@@ -81,15 +81,16 @@ def main() -> None:
     print(measure.machine())
     data, tests = clips(0, 4096, 20), [task(clips(2, 64, 20)), task(clips(3, 32, 100))]
     short, momentum = pieces(data, 6), functools.partial(optax.sgd, momentum=0.9)
-    usual = {"rate": 3e-3, "sparsity": 4, "epochs": 3, "batch_size": 4}
+    usual = {"rate": 3e-3, "sparsity": 4, "epochs": 1, "batch_size": 4}
     settings = {
         "patches, on masks": (
             PATCHES,
             short,
             optax.adam,
-            usual | {"steps": 10, "clamp": masks((30, 30, 6), 2)},
+            usual | {"steps": 10, "clamp": masks((30, 30, 6))},
         ),
         "patches, CD-1": (PATCHES, short, optax.adam, usual),
+        "patches, CD-1, centred": (PATCHES, short, optax.adam, usual | {"centred": True}),
         "patches, persistent": (PATCHES, short, optax.adam, usual | {"persistent": True}),
         "whole frames, CD-1": (
             FRAMES,
@@ -101,7 +102,7 @@ def main() -> None:
     machines = {name: trained(name, *given, **options) for name, (*given, options) in settings.items()}
     draw_filters(machines["patches, on masks"][1])
     draw_clips(*machines["patches, on masks"], tests[0])
-    models = {name: machine_model(*machine, posterior) for name, machine in machines.items()}
+    models = {name: machine_model(*machine, posterior, **EFFORT) for name, machine in machines.items()}
     table(models | {"linear filter": linear_model(task(data[:100]), windows, (0, 1))}, data, tests)
 
 

@@ -64,7 +64,7 @@ def main() -> None:
         name: machine_model(
             *trained(name, machine, data, optax.adam, 3e-3, sparsity=2, batch_size=32, **options),
             posterior,
-            8,
+            chains=8,
         )
         for name, options in settings.items()
     }

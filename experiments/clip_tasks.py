@@ -55,18 +55,15 @@ def pieces(data: np.ndarray, frames: int) -> np.ndarray:
     )
 
 
-def masks(shape: tuple[int, ...], last: int = 1) -> Callable[[Array], Array]:
-    """Hide one frame, or as often up to so many of the `last`; and up to 4% of the other pixels."""
+def masks(shape: tuple[int, ...]) -> Callable[[Array], Array]:
+    """Hide the last frame, or as often any but the first two; and up to 4% of the other pixels."""
 
     def known(key: Array) -> Array:
-        kind, gap, end, share, pixels = jax.random.split(key, 5)
-        frames, count = jnp.arange(shape[-1]), shape[-1]
-        around, before = (
-            frames != jax.random.randint(gap, (), 2, count - 1),
-            frames < count - jax.random.randint(end, (), 1, last + 1),
-        )
+        frame, share, pixels = jax.random.split(key, 3)
+        count = shape[-1]
+        hidden = jnp.minimum(jax.random.randint(frame, (), 2, 2 * count - 2), count - 1)
         kept = jax.random.uniform(pixels, (np.prod(shape),)).reshape(shape) > 0.04 * jax.random.uniform(share)
-        return jnp.where(jax.random.bernoulli(kind), around, before) & kept
+        return (jnp.arange(count) != hidden) & kept
 
     return known
 
@@ -83,8 +80,8 @@ def trained(
     return machine, params
 
 
-def machine_model(machine: Machine, params: Params, posterior: Posterior, chains: int = 1) -> Model:
-    """It denoises by five rounds of mean-field inference, and fills with `fill`."""
+def machine_model(machine: Machine, params: Params, posterior: Posterior, **effort: int) -> Model:
+    """It denoises by five rounds of mean-field inference, and passes `effort` to `fill`."""
 
     def model(task: Task) -> tuple[Array, Array]:
         sized, v = machine.resized(task.clean.shape[1:]), task.noisy
@@ -92,7 +89,7 @@ def machine_model(machine: Machine, params: Params, posterior: Posterior, chains
             v = posterior(
                 sized, params, sized.visible_probs(params, sized.hidden_probs(params, v)), task.noisy
             )
-        return v, sized.fill(KEY, params, task.gapped, clamp=task.known, chains=chains)
+        return v, sized.fill(KEY, params, task.gapped, clamp=task.known, **effort)
 
     return model
 

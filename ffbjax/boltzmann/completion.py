@@ -1,9 +1,10 @@
 """Filling in and continuing a user's clips, for a machine or a stack alike."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -38,20 +39,36 @@ def extend(
     frames: int,
     effort: Effort,
 ) -> Array:
-    """Lengths change by whole steps of the top machine, so the windows tile as they did.
+    """A window slides along by the top machine's step, so that the fields tile as they do on the clip.
 
-    Frames that are further back than the machines' own length are left out: no window joins them to new ones.
+    To fill many frames at once would leave the chain far from any data, where a machine has learned nothing.
     """
     *frame, length = layers[0].fields.input_shape
     v, frames = checks.array("v", v, to_float=True), checks.integer("frames", frames)
     if v.ndim <= len(frame) or v.shape[v.ndim - 1 - len(frame) : -1] != tuple(frame):
         raise ValueError(f"v must have shape {(*frame, 'frames')}, after any batch axes; got {v.shape}.")
-    v = units.checked(layers[0].units, "v", v)
-    stride = math.prod(rbm.fields.step[len(frame)] for rbm in layers)
-    needed = max(length, layers[0].fields.axes[-1].span)
-    recent = v[..., max(v.shape[-1] - needed, 0) // stride * stride :]
-    given = recent.shape[-1]
-    total = length + max(-(-(given + frames - length) // stride), 0) * stride
-    longer = jnp.pad(recent, [(0, 0)] * (v.ndim - 1) + [(0, total - given)])
-    filled = fill(resized((*frame, total)), key, longer, jnp.arange(total) < given, effort)
-    return jnp.concatenate([v.astype(filled.dtype), filled[..., given : given + frames]], -1)
+    axes = [rbm.fields.axes[len(frame)] for rbm in layers]
+    if not all(axis.shared for axis in axes):
+        raise ValueError("extend needs fields that are shared along the last axis; with others, use fill.")
+    stride, reach = 1, 0  # a new frame shares hidden units with so many before it
+    for axis in axes:
+        stride, reach = stride * axis.step, reach + (axis.span - 1) * stride
+
+    def tiling(least: int) -> int:
+        return least + (length - least) % stride
+
+    v = units.checked(layers[0].units, "v", v).astype(layers[0].params["weights"].dtype)
+    width, given = tiling(reach + stride), v.shape[-1]
+    first = max(tiling(given + 1), width) - given  # frames that the first window adds
+    sized, batch = resized((*frame, width)), [(0, 0)] * (v.ndim - 1)
+    keys = jax.random.split(checks.key(key), 1 + max(-(-(frames - first) // stride), 0))
+
+    def filled(past: Array, key: Array, count: int) -> tuple[Array, Array]:
+        window = jnp.pad(past[..., past.shape[-1] + count - width :], [*batch, (0, count)])
+        window = fill(sized, key, window, jnp.arange(width) < width - count, effort)
+        return window, window[..., width - count :]
+
+    window, nearest = filled(v, keys[0], first)
+    _, further = lax.scan(functools.partial(filled, count=stride), window, keys[1:])
+    further = jnp.moveaxis(further, 0, -2).reshape(*v.shape[:-1], len(further) * stride)
+    return jnp.concatenate([v, nearest, further], -1)[..., : given + frames]

@@ -1,11 +1,13 @@
-"""One step of contrastive divergence, as a loss for `ffbjax.fit`."""
+"""What `ffbjax.fit` needs to train a machine: a step of contrastive divergence as a loss, and centring."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
+from ffbjax import local
 from ffbjax.boltzmann.rbm import Rbm
 from ffbjax.boltzmann.sampling import Chain, blanked
 from ffbjax.boltzmann.units import Params, against
@@ -37,6 +39,28 @@ def contrast(
         unknown = ~jnp.broadcast_to(known, errors.shape)
         errors = jnp.where(unknown, errors, 0) / jnp.maximum(unknown.mean(dtype=made.dtype), 1 / errors.size)
     return rbm.gradient((v, data.top), (samples, end.top)), samples, errors.mean()
+
+
+def centring(optimizer: optax.GradientTransformation, fields: local.Fields, mean: Array) -> Any:
+    """The optimiser, stepping as if `mean` were taken from each clip, and the hidden biases made up for it.
+
+    See Montavon and Müller, "Deep Boltzmann Machines and the Centering Trick" (2012).
+    """
+    rank = len(fields.input_shape)
+    shared, taps = [i for i, flag in enumerate(fields.shared) if flag], range(-rank, 0)
+    window = jnp.expand_dims(local.patches(mean, fields).mean(shared, keepdims=True), rank)
+
+    def before(gradient: Params, _: Any) -> Params:
+        through_bias = jnp.expand_dims(gradient["hidden_bias"], taps) * window.astype(
+            gradient["hidden_bias"].dtype
+        )
+        return gradient | {"weights": gradient["weights"] - through_bias.astype(gradient["weights"].dtype)}
+
+    def after(steps: Params, _: Any) -> Params:
+        shift = (steps["weights"] * window.astype(steps["weights"].dtype)).sum(taps)
+        return steps | {"hidden_bias": steps["hidden_bias"] - shift.astype(steps["hidden_bias"].dtype)}
+
+    return optax.chain(optax.stateless(before), optimizer, optax.stateless(after))
 
 
 @jax.custom_vjp

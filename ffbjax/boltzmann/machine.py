@@ -170,7 +170,10 @@ class Machine:
         burn_in: int = 20,
         chains: int = 1,
     ) -> Float[Array, "..."]:
-        """`v`, of any length, and then its expected next `frames` along the last axis, as by `fill`."""
+        """`v`, of any length, and then its expected next `frames` along the last axis.
+
+        Each step of the fields is a `fill`, given `v` and the expected frames so far.
+        """
 
         def resized(shape: tuple[int, ...]) -> list[Rbm]:
             return [self.resized(shape)._with(params)]
@@ -209,6 +212,7 @@ class Machine:
         steps: int = 1,
         persistent: bool = False,
         clamp: Mask | Callable[[Array], Mask] | None = None,
+        centred: bool = False,
         **options: Any,
     ) -> Any:
         """Train on shuffled minibatches by CD-`steps`, or by persistent CD with `batch_size` chains.
@@ -220,6 +224,7 @@ class Machine:
             optimizer: Adam at a rate of 0.003 by default.
             clamp: Train to predict, as `fill` does, the other pixels from those where this mask of one clip
                 is true. A function of a key draws a mask for each clip. Give it about 10 `steps`.
+            centred: Step as if the data's mean had been taken from binary units, as it is from Gaussian ones.
             options: Those of `ffbjax.fit`: `callback`, `every`, `progress`, `seconds`, `checkpoint`,
                 `checkpoint_seconds`, `opt_state` and `throw`. So are `epochs` and its default.
 
@@ -258,6 +263,8 @@ class Machine:
             optimizer = optax.selective_transform(
                 optimizer, freeze_mask={name: name in fixed for name in params}
             )
+        elif centred:
+            optimizer = learning.centring(optimizer, self.fields, examples.mean(0, float))
         options |= {"optimizer": optimizer, "epochs": epochs, "batch_size": batch_size}
         result = training.fit(loss, params, (examples,), key=key, noisy=True, state=chains, **options)
         return result.params if options.get("throw", True) else result

@@ -6,6 +6,7 @@ A machine works on *states* z. They are binary data as it is, and real data in u
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +48,7 @@ class Binary:
     wanted = "lie between 0 and 1"
     advice = 'Rescale it, or use visible="gaussian".'
 
-    def allows(self, v: Array | np.ndarray) -> Array | np.ndarray:
+    def allows(self, v: Any) -> Any:
         return (v >= -_ROUNDING) & (v <= 1 + _ROUNDING)
 
     def blank(self) -> dict[str, float]:
@@ -93,7 +94,7 @@ class Gaussian:
     wanted = "be finite"
     advice = "Drop or replace the other values, or leave them out of clamp=."
 
-    def allows(self, v: Array | np.ndarray) -> Array | np.ndarray:
+    def allows(self, v: Any) -> Any:
         return abs(v) < math.inf
 
     def blank(self) -> dict[str, float]:

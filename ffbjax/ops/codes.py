@@ -118,7 +118,8 @@ def _encode(
         return kernel(x, rotation.with_rows(signs, x), length=n, levels=table, unbiased=unbiased)
 
     *rows, size = x.shape
-    runs = x.reshape(*rows, size // n, n).astype(scale_dtype(x.dtype))
+    # JAX 0.10 sums products very slowly on a CPU if the axis before theirs has length 1.
+    runs = (x if size == n else x.reshape(*rows, size // n, n)).astype(scale_dtype(x.dtype))
     # A power of four brings each run near 1, so that no sum or square leaves the dtype's range.
     most = jnp.finfo(runs.dtype).maxexp // 2 - 1
     half = jnp.clip((jnp.frexp(jnp.max(jnp.abs(runs), -1))[1] - 1) >> 1, -most, most)
@@ -132,9 +133,8 @@ def _encode(
     scale = energy / products if unbiased else products / jnp.sum(level * level, -1)
     roots = jnp.where(energy == 0, 0, jnp.sqrt(scale) * _power_of_two(half, y.dtype))
     packed = _regroup(jnp.where(y < 0, index + len(table), index), bits, 8, bytes_per_run(n, bits))
-    return packed.reshape(*rows, size // n * packed.shape[-1]), jnp.where(
-        jnp.isfinite(energy), roots, jnp.nan
-    )
+    roots = jnp.where(jnp.isfinite(energy), roots, jnp.nan).reshape(*rows, size // n)
+    return packed.reshape(*rows, size // n * packed.shape[-1]), roots
 
 
 def _decode(

@@ -53,7 +53,8 @@ def test_samples_have_the_models_means_and_covariances(visible):
 
 @each_kind
 @pytest.mark.parametrize(
-    ("name", "given", "frames", "whole"), [("plain", 6, 1, 7), ("plain", 1, 2, 4), ("strided", 5, 2, 8)]
+    ("name", "given", "frames", "whole"),
+    [("plain", 6, 1, 7), ("plain", 1, 1, 2), ("strided", 5, 1, 6), ("strided", 4, 2, 6)],
 )
 def test_extend_gives_the_expected_next_frames(name, given, frames, whole, visible):
     machine, params = machine_and_params(FIELDS[name], visible)
@@ -64,6 +65,16 @@ def test_extend_gives_the_expected_next_frames(name, given, frames, whole, visib
     np.testing.assert_array_equal(longer[..., :given], v)
     expected = exact.expected(samples[0], known)[:, : given + frames]
     assert_near(longer.mean(0, float), expected, samples[..., : given + frames])
+
+
+def test_each_further_step_is_given_the_expected_frames_so_far():
+    machine, params = machine_and_params(FIELDS["plain"], "gaussian")
+    samples = Mixture(machine.resized((2, 5)), params).sample(5000)
+    expected = samples[0, :, :2]
+    for length in (3, 4, 5):
+        padded, known = np.pad(expected, [(0, 0), (0, 1)]), np.arange(length) < length - 1
+        expected = Mixture(machine.resized((2, length)), params).expected(padded, known)
+    assert_near(machine.extend(KEY, params, samples[0, :, :2], 3, chains=2000), expected, samples)
 
 
 def test_gaussian_conditionals_and_clamping():
@@ -93,7 +104,7 @@ def test_a_stack_samples_its_deep_belief_net(visible):
 def test_the_cost_of_extend_does_not_grow_with_the_past():
     machine, params = machine_and_params(FIELDS["plain"], "binary")
     text = jax.jit(lambda v: machine.extend(KEY, params, v)).lower(np.zeros((2, 1000), np.float32)).as_text()
-    assert "x999x" not in text and "x1000x2x" not in text and "1x4x2xf32" in text
+    assert "x999x" not in text and "x1000x2x" not in text and "1x1x2xf32" in text
 
 
 BINARY, GAUSSIAN = (machine_and_params(FIELDS["plain"], visible) for visible in ("binary", "gaussian"))
@@ -110,7 +121,11 @@ UNSHARED = machine_and_params(FIELDS["unshared"], "binary")
         (lambda: GAUSSIAN[0].free_energy(BINARY[1], np.ones((2, 4))), ValueError, "log_noise"),
         (lambda: BINARY[0].extend(KEY, BINARY[1], np.ones((3, 4))), ValueError, r"\(2, 'frames'\)"),
         (lambda: BINARY[0].extend(KEY, BINARY[1], np.ones((2, 4)), 0), ValueError, "frames must be at least"),
-        (lambda: UNSHARED[0].extend(KEY, UNSHARED[1], np.ones((2, 3))), ValueError, "axis 1 is not shared"),
+        (
+            lambda: UNSHARED[0].extend(KEY, UNSHARED[1], np.ones((2, 3))),
+            ValueError,
+            "shared along the last axis",
+        ),
         (lambda: BINARY[0].log_partition(KEY, BINARY[1], chains=1), ValueError, "chains must be at least 2"),
         (lambda: BINARY[0].variances(BINARY[1]), ValueError, "only Gaussian units"),
         (lambda: Stack([BINARY[0]]).sample(KEY, BINARY[1]), ValueError, "a list with a dict for each"),

@@ -73,13 +73,27 @@ def test_the_history_falls(visible, options):
     assert first > middle > last and last < result.history[0] / 3
 
 
+def test_a_centred_step_is_a_plain_one_on_data_less_its_mean():
+    machine, params = machine_and_params(FIELDS["strided"], "binary")
+    data, options = Mixture(machine, params).sample(16), {"optimizer": optax.sgd(0.1), "epochs": 1}
+    plain, centred = (machine.fit(KEY, params, data, centred=flag, **options) for flag in (False, True))
+
+    def uncentred(own):
+        sent = local.mul(data.mean(0), own["weights"], machine.fields).mean(1, keepdims=True)
+        return own | {"hidden_bias": own["hidden_bias"] - sent}
+
+    step = jax.tree.map(np.subtract, plain, params)
+    expected = uncentred(*jax.vjp(uncentred, params)[1](step))
+    assert_close(jax.tree.map(np.subtract, centred, params), expected, rtol=0, atol=1e-5)
+
+
 def test_training_on_masks_teaches_a_machine_to_extend():
     def known(key):
         return jax.numpy.arange(12) < jax.random.randint(key, (), 9, 12)
 
     options = {"optimizer": optax.adam(0.03), "epochs": 600, "steps": 10, "clamp": known}
     params = RING.fit(KEY, RING.init(KEY, data=ring(12)), ring(12), **options)
-    np.testing.assert_allclose(RING.extend(KEY, params, ring(30), 3), ring(33), atol=0.3)
+    np.testing.assert_allclose(RING.extend(KEY, params, ring(30), 9), ring(39), atol=0.3)
     with pytest.raises(ValueError, match="leave out persistent"):
         RING.fit(KEY, params, ring(12), persistent=True, **options)
 
@@ -92,7 +106,7 @@ def test_a_stack_fills_extends_and_goes_on_from_its_parameters(visible):
     known = np.arange(12) != 6
     for made, clips in [
         (stack.fill(KEY, layers, ring(12) * known, clamp=known), ring(12)),
-        (stack.extend(KEY, layers, ring(21)), ring(22)),
+        (stack.extend(KEY, layers, ring(21), 5), ring(26)),
     ]:
         np.testing.assert_array_equal(made.argmax(1), clips.argmax(1))
     still = {"optimizer": optax.sgd(0.0), "epochs": 1}
