@@ -76,7 +76,7 @@ def _convolve(bind: Bind, x: Any, kernel: Any, *, dimension_numbers: Any, **para
     channels, shape = dimension_numbers.lhs_spec[1], kernel.base.shape
     geometry = {name: params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
     geometry |= {"filter_shape": [shape[axis] for axis in window], "dimension_numbers": dimension_numbers}
-    precision = params["precision"]
+    precision = params["precision"] and params["precision"][0]  # JAX's patches take only the data's
 
     def move(u: Array, taps: Array, v: Array) -> Array:
         mixed = jnp.tensordot(
