@@ -33,6 +33,13 @@ class H100s:
         return Program(jax.jit(lambda *given: function(*given)).lower(*arguments).compile(options or None))
 
 
+@pytest.fixture(autouse=True)
+def _as_users_compile():
+    """With TF32, which the other tests turn off."""
+    with jax.default_matmul_precision(None):
+        yield
+
+
 @pytest.fixture(scope="session")
 def _devices():
     jax.devices()  # loads the plugins
