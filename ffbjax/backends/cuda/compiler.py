@@ -83,7 +83,6 @@ def _load_builtins() -> None:
 def architectures() -> list[int]:
     """The compute capabilities that NVRTC can compile for, with 9.0 as 90."""
     try:
-        _load_builtins()
         return list(_nvrtc("GetSupportedArchs"))
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
@@ -92,6 +91,7 @@ def architectures() -> list[int]:
 
 def compile_with_log(plan: Plan, architecture: int, *options: str) -> tuple[bytes, str]:
     """The cubin, and what the compiler had to say."""
+    _load_builtins()
     # The headers go by content, so that the cubin, and with it JAX's cache key, depends on no path.
     paths = [*SOURCES.glob("*.cuh"), *SOURCES.glob("*.h")]
     headers, names = [path.read_bytes() for path in paths], [path.name.encode() for path in paths]
