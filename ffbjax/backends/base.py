@@ -22,7 +22,7 @@ class Factor:
 
     order: int
     entries: bytes = dataclasses.field(repr=False)
-    cycle: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False)
+    cycle: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False, hash=False)
 
     @classmethod
     def of(cls, matrix: NDArray, cycle: Iterable[Iterable[int]] = ()) -> Self:

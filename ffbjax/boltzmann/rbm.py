@@ -1,5 +1,6 @@
 """A machine with its parameters: the energy and the conditionals, on arrays that have been checked."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -49,9 +50,9 @@ class Rbm(NamedTuple):
         sent = local.mult(h.astype(weights.dtype), weights, self.fields)
         return self.units.mean(sent + against(bias, sent))
 
-    def resting(self, batch: tuple[int, ...]) -> Array:
+    def resting(self) -> Array:
         """The mean of z with no hidden unit on."""
-        return jnp.broadcast_to(self.units.mean(self.params["visible_bias"]), batch + self.fields.input_shape)
+        return jnp.broadcast_to(self.units.mean(self.params["visible_bias"]), self.fields.input_shape)
 
     def free_energy(self, z: Array) -> Array:
         hidden = jax.nn.softplus(self.hidden_input(self.up(z)))
@@ -62,7 +63,7 @@ class Rbm(NamedTuple):
         """Of mean F(data) − mean F(samples). Each is values v, and their hidden probabilities."""
 
         def mean_energy(rbm: Rbm, v: Array, h: Array) -> Array:
-            z, clips = rbm.state(v), v.size // self.resting(()).size
+            z, clips = rbm.state(v), v.size // math.prod(self.fields.input_shape)
             return (rbm._own_energy(z).sum() - (h * rbm.hidden_input(rbm.up(z))).sum()) / clips
 
         def contrast(given: Params) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ffbjax.boltzmann.rbm import Rbm
-from ffbjax.boltzmann.units import bernoulli
+from ffbjax.boltzmann.units import against, bernoulli
 
 
 class Chain(NamedTuple):
@@ -49,7 +49,7 @@ def descend(layers: Sequence[Rbm], seeds: Array, h: Array) -> tuple[Array, Array
 
 def blanked(rbm: Rbm, v: Array, known: Array) -> Array:
     """The states of v's known units, with the others at rest."""
-    return jnp.where(known, rbm.state(v), lax.broadcast_to_rank(rbm.resting(()), v.ndim))
+    return jnp.where(known, rbm.state(v), against(rbm.resting(), v))
 
 
 @functools.partial(jax.jit, static_argnames="steps")
@@ -76,7 +76,7 @@ def _anneal(rbm: Rbm, steps: int, key: Array) -> tuple[Array, Array]:
 
     This is Neal's "Annealed Importance Sampling" (2001), with the hidden units summed out.
     """
-    seeds, resting = seeds_of(key, steps + 1, 2), rbm.resting(())
+    seeds, resting = seeds_of(key, steps + 1, 2), rbm.resting()
     betas = jnp.linspace(0, 1, steps + 1, dtype=resting.dtype)
 
     def advance(z: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
