@@ -7,43 +7,34 @@ import argparse
 import dataclasses
 import math
 import time
+import timeit
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import special
 from search_tasks import DEVELOPMENT
-from search_yardstick import goals, in_parallel, needed, program
+from search_yardstick import LEFT_OUT, goals, in_parallel, needed, program
 
 from ffbjax import search
 from ffbjax.search.control import Constants
 
-PAIRS, TASKS_A_PAIR = 32, 2
+PAIRS = 48
 WORST = math.log(8)
-ODDS = {
-    "sine": 1.6,
-    "polished": 2,
-    "wide_mlp": 1.5,
-    "wide_errors": 1.5,
-    "rastrigin": 0.3,
-}  # of being drawn, where they are not 1
 
-# How a constant moves as its coordinate changes by 1. The rest are positive, and change by a factor of e.
-SHARES = {"smoothing", "friction"}
-ADDED = {"band": 0.6}
+# How far a constant moves as its coordinate changes by 1. The rest are positive, and change by a factor of e.
+ADDED = {"leaf_power": 0.4, "steady_step": 0.7, "rough_step": 1, "rough_sigma": 1, "most_smoothing": 0.5}
+KEPT = {
+    "least_successes",
+    "plateau_growth",
+    "fastest_fall",
+}  # they guard against failures that these tasks do not show
 
 
 def constants(point: np.ndarray, origin: Constants) -> Constants:
     def moved(name: str, value: float, by: float) -> float:
-        if name in ADDED:
-            return value + ADDED[name] * by
-        if name == "success_rate":
-            return special.expit(special.logit(2 * value) + by) / 2
-        if name in SHARES:
-            return special.expit(special.logit(value) + 1.5 * by)
-        return value * math.exp(by * (0.7 if "step" in name or "sigma" in name else 1.3))
+        return value if name in KEPT else value + ADDED[name] * by if name in ADDED else value * math.exp(by)
 
     return Constants(*map(np.float32, map(moved, Constants._fields, origin, point)))
 
@@ -59,7 +50,7 @@ def score(name: str, seed: int, trial: Constants) -> float:
     found = np.log([needed(evaluations, costs, aim) for aim in aims])
     found = np.where(np.isinf(found), math.log(evaluations[-1]) + short, found) - np.log(budgets)
     found = np.clip(found, -WORST, WORST)
-    ends = math.log(costs[-1]) / 2 if name == "sine" else 0  # the demonstration is judged by its end
+    ends = math.log(costs[-1]) if name == "sine" else 0  # the demonstration is judged by its end
     return np.mean(found + np.maximum(found, 0) / 2) + min(ends, WORST)
 
 
@@ -81,31 +72,37 @@ class Antithetic(search.Strategy):
         return state._replace(centre=state.centre - self.rate * slope)
 
 
+def seconds(name: str, trial: Constants) -> float:
+    """That a run takes once it is compiled."""
+    score(name, 0, trial)
+    return timeit.timeit(lambda: score(name, 1, trial), number=1)
+
+
 def fit(minutes: float, origin: Constants) -> Constants:
-    """The mean of the second half of the search's centres."""
+    """The mean of the last third of the search's centres.
+
+    Quick tasks are drawn more often, and each draw counts for that much less.
+    """
+    names = np.array([name for name in DEVELOPMENT if name not in LEFT_OUT])
+    odds = (np.array(in_parallel(lambda name: seconds(name, origin), names)) + 0.05) ** -0.5
     rng, end, centres = np.random.default_rng(0), time.time() + 60 * minutes, []
-    odds = np.array([ODDS.get(name, 1) for name in DEVELOPMENT])
-    strategy = Antithetic(population=2 * PAIRS, sigma=0.22, rate=0.22)
+    strategy = Antithetic(population=2 * PAIRS, sigma=0.3, rate=0.2)
     state = strategy.init(jax.random.key(0), np.zeros(len(origin)), 0.0)
     while time.time() < end:
         children, state = strategy.ask(state)
-        trials = [constants(child, origin) for child in np.asarray(children)]
-        names = rng.choice([*DEVELOPMENT], (PAIRS, TASKS_A_PAIR), p=odds / odds.sum())
-        seeds = rng.integers(1000, 2**30, names.shape)
-        jobs = [
-            (names[i // 2, j], int(seeds[i // 2, j]), trials[i])
-            for i, j in np.ndindex(2 * PAIRS, TASKS_A_PAIR)
-        ]
-        scores = np.reshape(in_parallel(lambda job: score(*job), jobs), (2 * PAIRS, -1))
-        state = strategy.tell(state, children, scores.mean(1))
+        tasks = rng.choice(len(names), PAIRS, p=odds / odds.sum()).repeat(2)
+        seeds = rng.integers(1000, 2**30, PAIRS).repeat(2).tolist()
+        jobs = zip(names[tasks], seeds, (constants(x, origin) for x in np.asarray(children)), strict=True)
+        scores = np.array(in_parallel(lambda job: score(*job), jobs)) * odds.mean() / odds[tasks]
+        state = strategy.tell(state, children, scores)
         centres.append(np.asarray(state.centre))
         print(f"generation {state.generation}: {scores.mean():.2f}", flush=True)
-    return constants(np.mean(centres[len(centres) // 2 :], 0), origin)
+    return constants(np.mean(centres[2 * len(centres) // 3 :], 0), origin)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--minutes", type=float, default=10)
     for name, value in fit(parser.parse_args().minutes, Constants())._asdict().items():
         print(f"{name} = {value:.3g}")
 

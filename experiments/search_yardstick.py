@@ -23,19 +23,23 @@ from ffbjax.search.control import Constants
 
 FAILED = 4  # the ratio that a seed is charged if it does not get there
 POINTS = 3  # at which a run is read, each time its length doubles
+LEFT_OUT = {"rastrigin", "wide_mlp", "wide_errors"}  # the first always fails, and low rank has other rules
 
 # The constants that turn each rule off.
 WITHOUT = {
     "backtracking": {"least_successes": 0},
+    "Newton's step": {"pull": 0},
     "two-point adaptation": {"vote_gain": 0},
     "hypergradient": {"turn_gain": 0},
     "success rule": {"success_gain": 0},
     "smoothing": {"smoothing": 0},
+    "roughness": {"rough_step": 0, "rough_height": 0, "rough_sigma": 0},
     "plateau sweep": {"plateau_growth": 0},
     "improvement weights": {"greed": 0},
     "momentum": {"friction": 1},
+    "sizes by leaf": {"leaf_power": 0},
     "separable sizes": {"curvature_gain": 0},
-    "unmirrored generations": {"linear": 0},
+    "unmirrored generations": {"linear": -1},
 }
 
 jax.config.update("jax_cpu_enable_async_dispatch", False)  # so that each thread runs its own search
@@ -114,29 +118,31 @@ def report(names: Iterable[str], found: list[np.ndarray]) -> None:
 def leave_out() -> None:
     """Each rule in turn, on runs of the same seeds."""
     seeds, constants = range(3), Constants()
+    names = [name for name in DEVELOPMENT if name not in LEFT_OUT]
 
     def cost(**changes: float) -> np.ndarray:
-        return np.array([*map(geometric_mean, table(DEVELOPMENT, constants._replace(**changes), seeds))])
+        return np.array([*map(geometric_mean, table(names, constants._replace(**changes), seeds))])
 
     whole = cost()
     for rule, changes in WITHOUT.items():
         worth = cost(**changes) / whole
         print(
-            f"{rule}: {geometric_mean(worth):.2f}, and {worth.max():.1f} on {[*DEVELOPMENT][worth.argmax()]}",
+            f"{rule}: {geometric_mean(worth):.2f}, and {worth.max():.1f} on {names[worth.argmax()]}",
             flush=True,
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["development", "held-out", "rules"])
-    part = parser.parse_args().part
+    parser.add_argument("parts", nargs="+", choices=["development", "held-out", "rules"])
+    parts = parser.parse_args().parts
     print(machine())
-    if part == "rules":
-        leave_out()
-    else:
-        names = HELD_OUT if part == "held-out" else DEVELOPMENT
-        report(names, table(names, Constants()))
+    for part in parts:
+        if part == "rules":
+            leave_out()
+        else:
+            names = HELD_OUT if part == "held-out" else DEVELOPMENT
+            report(names, table(names, Constants()))
 
 
 if __name__ == "__main__":

@@ -1,134 +1,181 @@
 """The rules that size `Mirrored`'s mutations and steps. docs/strategies.md gives each one's worth.
 
-A level is the natural logarithm of a size over its first value.
+A level is the natural logarithm of a size, in the units that `sigma` and `rate` are in.
 """
 
 import math
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
-Scalar = Float[Array, ""]
-Flag = Bool[Array, ""]
+from ffbjax.search.evidence import FEWEST_PAIRS, MOST_HEIGHT, Evidence, Flag, Scalar
 
-FLAT = 0.75  # the share of the mutants that tie with the centre on a plateau
-REACH = 8  # scales, up to which σ grows on a plateau
-SHORTEST_STEP = -4  # in level, from σ's; it only stops the step from sinking while σ cannot follow
+SURVEY_EVERY = 8  # generations
+CAUTION = 1.2  # the fall in the step's level each time that the first σ is halved
+MEMORY = 0.6  # the share of the earlier surveys in a running mean
+TWICE = math.log(2)
+WIDEST_GAP = 4  # that the step's level may open from σ's; it only holds the step while σ cannot follow
+REACH = 8  # units, up to which σ grows on a plateau
 
 
 class Constants(NamedTuple):
     """All that experiments/search_fit.py fits. It passes traced values in their place."""
 
-    first_sigma: Any = 0.17  # in scales
-    first_step: Any = 0.52  # in σs
+    first_sigma: Any = 0.095  # also the most that the success rule chooses on a smooth loss
+    first_step: Any = 0.09
+    leaf_power: Any = 0.37
     least_successes: Any = 0.1
-    caution: Any = 1.2  # the fall in the step's level each time that σ is halved
-    vote_gain: Any = 1.35
-    cooling: Any = 0.38
-    delay: Any = 15.0
-    window_growth: Any = 0.17
-    turn_gain: Any = 0.33
-    success_rate: Any = 0.16
-    success_gain: Any = 0.3
-    most_smoothing: Any = 1.1
-    band: Any = 0.6  # of the levels that the success rule may choose for σ
-    smoothing: Any = 0.55
+
+    pull: Any = 0.75  # the share of the way to Newton's step, at first
+    pull_span: Any = 6.5  # generations
+    by_height: Any = 2.0  # σ over Newton's step is the sum of these three terms
+    by_bend: Any = 2.8
+    by_neither: Any = 0.42
+    steady_step: Any = 0.7  # added to that step's level if the loss is not noisy
+    rough_step: Any = 0.5  # and if it is rough
+
+    vote_gain: Any = 1.05
+    cooling: Any = 0.26
+    delay: Any = 10.5  # setbacks, after which the votes count half
+    turn_gain: Any = 0.27
+    window_growth: Any = 0.11
+
+    height: Any = 0.72  # the success rule's aim, at which about a quarter of the mutants succeed
+    rough_height: Any = 1.0  # added to it if the loss is rough
+    rough_sigma: Any = 1.15  # and to σ's highest level
+    success_gain: Any = 0.57
+    fastest_fall: Any = 0.22  # in σ's level, so that it does not settle in the first ripple
+    smoothing: Any = 0.3  # σ is at least the step where the breadth is 1 over this
+    most_smoothing: Any = 0.57  # in level, above the step's
     plateau_growth: Any = 0.15
-    greed: Any = 0.37
-    friction: Any = 0.04  # 1 less the momentum, at the least
-    friction_by_size: Any = 0.003  # times parameters / pairs
-    ramp: Any = 7.0  # generations, over which the momentum builds up
-    curvature_gain: Any = 0.12
-    linear: Any = 0.65
+    curvature_gain: Any = 0.066
 
-
-class Evidence(NamedTuple):
-    """What one generation's losses say."""
-
-    successes: Scalar  # the share of the mutants that beat the centre, with ties as halves
-    spread: Scalar  # half of their interquartile range
-    vote: Scalar  # 1 if the centre beats its running average, and -1 if it is beaten
-    flat: Flag  # they are on a plateau
-    lost: Flag  # the centre has left the best for a plateau, or for where the loss fails
-
-    @classmethod
-    def of(cls, mutants: Float[Array, " mutants"], centre: Scalar, average: Scalar, best: Scalar) -> Self:
-        dtype, count = mutants.dtype, len(mutants)
-        ordered = jnp.sort(jnp.minimum(mutants, jnp.finfo(dtype).max) / 4)  # so that differences are finite
-        ties = jnp.mean(mutants == centre, dtype=dtype)
-        lost = ((ties == 1) | jnp.isinf(centre)) & (centre > best)
-        return cls(
-            successes=jnp.mean(mutants < centre, dtype=dtype) + ties / 2,
-            spread=2 * (ordered[-1 - count // 4] - ordered[count // 4]),
-            vote=(centre < average).astype(dtype) - (average < centre).astype(dtype),
-            flat=(ties > FLAT) & ~lost,
-            lost=lost,
-        )
+    greed: Any = 0.31
+    friction: Any = 0.043  # 1 less the momentum, at the least
+    friction_by_size: Any = 0.0062  # times parameters / pairs
+    ramp: Any = 3.0  # generations, over which the momentum builds up
+    linear: Any = 0.68  # the bend below which mirroring is dropped
 
 
 class Control(NamedTuple):
-    """What the rules remember."""
+    """What the rules remember. `given` is the strategy, for the user's `sigma` and `rate`."""
 
-    step: Scalar  # the step's level
-    ratio: Scalar  # the first step over the first σ
-    backtracking: Flag
-    successes: Scalar  # summed over the generations
-    setbacks: Scalar  # generations in which the centre did not beat its average
+    step: Scalar  # its level
+    age: Scalar  # generations so far, less those of backtracking or on a plateau
+    setbacks: Scalar  # those of them in which the centre did not beat its average
+    halvings: Scalar  # of the first σ
+    bend: Scalar  # the last that was seen, scaled as σ has been since
+    breadth: Scalar  # height over bend: about the root of the number of directions in which the loss curves
+    roughness: Scalar  # the share of the surveys that found it
     reach: Scalar  # σ's highest level on a plateau
 
     @classmethod
     def first(cls, k: Constants, given: Any, widest: Scalar) -> Self:
-        """`given` has the user's `sigma` and `rate`, and `widest` is the largest unit that they are in."""
-        zero, sigma = jnp.zeros_like(widest), k.first_sigma if given.sigma is None else given.sigma
-        ratio = k.first_step if given.rate is None else given.rate / sigma
-        reach = jnp.log(REACH / sigma) - jnp.minimum(jnp.log(widest), 0)  # a tiny start says nothing of reach
-        return cls(zero, zero + ratio, jnp.bool(given.sigma is None), zero, zero, reach)
+        """`widest` is the largest unit."""
+        zero, step = jnp.zeros_like(widest), k.first_step if given.rate is None else given.rate
+        if given.rate is None:
+            step *= first_sigma(k, given) / k.first_sigma
+        reach = jnp.log(REACH / jnp.minimum(widest, 1))  # a tiny start says nothing of reach
+        return cls(jnp.log(zero + step), zero, zero, zero, zero, zero, zero, reach)
+
+    @property
+    def survey(self) -> Flag:
+        """Whether the coming generation has mirrored pairs and a probe, to measure the loss's shape."""
+        return (self.age % SURVEY_EVERY == 0) | (self.age == 2)
+
+    def mirrored(self, k: Constants, pairs: int) -> Flag:
+        """Mirroring cancels a smooth loss's curvature, but measures only half as many directions."""
+        return self.survey | (self.bend * (1 - self.roughness) > k.linear) | (pairs < FEWEST_PAIRS)
 
     def window(self, k: Constants) -> Scalar:
         """Generations that the centre's running average spans (Polyak and Juditsky, 1992)."""
         return 1 + k.window_growth * self.setbacks
 
     def after(
-        self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, widest: Scalar, turn: Scalar
-    ) -> tuple["Control", Scalar]:
-        """The next generation's, and the change in σ's level: `sigma` on average, and `widest` at most."""
-        waits = self.backtracks(k, given, seen, sigma)
-        step = self.step + _two_point(k, seen, self.setbacks) + turn
-        step = jnp.clip(step, sigma + SHORTEST_STEP, sigma + k.band + 1)
+        self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, widest: Scalar, turn: Any
+    ) -> tuple["Control", Scalar, Scalar]:
+        """The next generation's, the change in σ's level, and this generation's step in σs.
+
+        σ's level is `sigma` on average, and `widest` at most.
+        """
+        new = self._informed(k, seen, given.pairs)
+        step = self.step if given.rate is not None else new._pulled(k, seen, sigma, given.pairs)
+        step += jnp.where(self.age > 0, self._two_point(k, seen) + turn, 0)
+        step = jnp.where(seen.lost, self.step - TWICE, step)
+        step = jnp.clip(
+            step, jnp.minimum(self.step, sigma - WIDEST_GAP), jnp.maximum(self.step, sigma + WIDEST_GAP)
+        )
+        change = new._success_rule(k, given, seen, sigma, step) - sigma
+
+        waits = self._backtracks(k, given, seen, sigma) & ~seen.flat
+        sweep = jnp.where(widest > self.reach, jnp.log(first_sigma(k, given)) - widest, k.plateau_growth)
         step, change = jnp.select(
             [seen.flat, waits],
             [
-                jnp.array([self.step, 0]) + _sweep(k, widest, self.reach),
-                jnp.array([self.step - (k.caution if given.rate is None else 0), -math.log(2)]),
+                jnp.array([self.step + sweep, sweep]),
+                jnp.array([self.step - (CAUTION if given.rate is None else 0), -TWICE]),
             ],
-            jnp.array([step, _success_rule(k, seen, sigma, step)]),
+            jnp.array([step, jnp.clip(change, -k.fastest_fall, TWICE)]),
         )
-        setback = ~(waits | seen.flat) & (seen.vote <= 0)
-        control = self._replace(
+        counts = (~(waits | seen.flat)).astype(sigma.dtype)
+        new = new._replace(
             step=step,
-            backtracking=waits,
-            successes=self.successes + seen.successes,
-            setbacks=self.setbacks + setback.astype(sigma.dtype),
+            age=self.age + counts,
+            setbacks=self.setbacks + jnp.where(seen.vote > 0, 0, counts),
+            halvings=self.halvings + waits.astype(sigma.dtype),
+            bend=new.bend * jnp.exp(change),
         )
-        return control, change
+        return new, change, jnp.where(waits, 0, jnp.exp(jnp.where(seen.flat, self.step, step) - sigma))
 
-    def backtracks(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Flag:
-        """Whether the first σ is halved, as too few mutants have succeeded (compare Armijo, 1966)."""
-        wanted = self.successes + seen.successes < k.least_successes
-        return wanted & self.backtracking & ((given.rate is None) | (self.ratio <= jnp.exp(sigma)))
+    def _informed(self, k: Constants, seen: Evidence, pairs: int) -> "Control":
+        def mean(old: Scalar, value: Array, measured: Flag) -> Scalar:
+            value = value.astype(old.dtype)
+            return jnp.where(measured, value + jnp.where(self.age > 0, MEMORY, 0) * (old - value), old)
 
-    def stride(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Scalar:
-        """This generation's step, in σs. Mutations that are far too large say nothing, so it waits."""
-        return jnp.where(self.backtracks(k, given, seen, sigma), 0, self.ratio * jnp.exp(self.step - sigma))
+        mirrored, breadth = self.mirrored(k, pairs) & ~seen.flat, seen.height / jnp.maximum(seen.bend, 1e-3)
+        return self._replace(
+            bend=jnp.where(mirrored, seen.bend, self.bend),
+            breadth=mean(self.breadth, jnp.clip(breadth, 0, MOST_HEIGHT), mirrored),
+            roughness=mean(self.roughness, seen.rough, self.survey),
+        )
+
+    def _backtracks(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Flag:
+        """Whether the centre waits while the first σ is halved, as too few succeed (compare Armijo, 1966)."""
+        first = (self.age == 0) & (given.sigma is None)
+        return first & (seen.successes < k.least_successes) & (sigma >= self.step)
+
+    def _pulled(self, k: Constants, seen: Evidence, sigma: Scalar, pairs: int) -> Scalar:
+        """At first the step is drawn to the slope over the curvature, as in Newton's method.
+
+        From a trained start, that slope is mostly one minibatch's noise, and the centre falls behind.
+        """
+        curvature = k.by_height * jnp.maximum(seen.height, 0) / math.sqrt(2 * pairs) + k.by_bend * self.bend
+        newton = sigma - jnp.log(curvature + k.by_neither) + k.rough_step * self.roughness
+        newton += jnp.where(seen.steady, k.steady_step, 0)
+        newton -= jnp.where(seen.behind & ~seen.steady, CAUTION * self.halvings, 0)
+        return self.step + k.pull * jnp.exp(-self.age / k.pull_span) * (newton - self.step)
+
+    def _two_point(self, k: Constants, seen: Evidence) -> Scalar:
+        """The step grows while the centre beats its average (compare Hansen's two-point adaptation, 2008).
+
+        The gain falls with each setback (compare Kesten, 1958), so under noise the step decays as a power.
+        """
+        return (k.vote_gain * seen.vote - k.cooling) / (k.delay + self.setbacks)
+
+    def _success_rule(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, step: Scalar) -> Scalar:
+        """Rechenberg's (1973), with larger mutations where they smooth the loss.
+
+        Curvature that is spread over many directions raises all mutants alike, so it does no harm.
+        """
+        wanted = sigma + k.success_gain * (k.height + k.rough_height * self.roughness - seen.height)
+        highest = jnp.log(jnp.maximum(first_sigma(k, given), k.first_sigma)) + k.rough_sigma * self.roughness
+        lowest = step + jnp.minimum(1.5 * jnp.log(k.smoothing * self.breadth), k.most_smoothing)
+        return jnp.clip(wanted, lowest, jnp.maximum(highest, step + k.most_smoothing))
 
 
-def _two_point(k: Constants, seen: Evidence, setbacks: Scalar) -> Scalar:
-    """The step grows while the centre beats its average (compare Hansen's two-point adaptation, 2008).
-
-    The gain falls with each setback (compare Kesten, 1958). Under noise, the step decays as a power of time.
-    """
-    return (k.vote_gain * seen.vote - k.cooling) / (k.delay + setbacks)
+def first_sigma(k: Constants, given: Any) -> Any:
+    return k.first_sigma if given.sigma is None else given.sigma
 
 
 def hypergradient(k: Constants, direction: Array, recent: Array) -> Scalar:
@@ -139,29 +186,3 @@ def hypergradient(k: Constants, direction: Array, recent: Array) -> Scalar:
     norms = jnp.linalg.norm(direction) * jnp.linalg.norm(recent)
     cosine = jnp.where(jnp.isfinite(norms) & (norms > 0), jnp.sum(direction * recent) / norms, 0)
     return k.turn_gain * cosine**3
-
-
-def _success_rule(k: Constants, seen: Evidence, sigma: Scalar, step: Scalar) -> Scalar:
-    """Rechenberg's (1973), within a band about the step. Alone, it would shrink σ to nothing on a kink.
-
-    The band sinks more slowly than the step, so that the loss stays smoothed.
-    """
-    wanted = sigma + k.success_gain * (jnp.minimum(seen.successes, 0.5) - k.success_rate)
-    highest = step + jnp.clip(-k.smoothing * step, 0, k.most_smoothing)
-    return jnp.clip(wanted, highest - k.band, highest) - sigma
-
-
-def _sweep(k: Constants, widest: Scalar, reach: Scalar) -> Scalar:
-    """On a plateau σ grows up to its reach, and then starts again from its first size."""
-    return jnp.where(widest > reach, -widest, k.plateau_growth)
-
-
-def with_improvements(
-    k: Constants, weights: Float[Array, " mutants"], mutants: Array, centre: Scalar, seen: Evidence
-) -> Float[Array, " mutants"]:
-    """Weights of norm 1 that also count how far a mutant beats the centre. Ranks would hide a rare reward."""
-    gains = jnp.maximum(jnp.nan_to_num(centre / 2 - mutants / 2, posinf=0), 0)
-    unit = jnp.maximum(jnp.maximum(gains.max(), seen.spread / 2), jnp.finfo(gains.dtype).tiny)
-    squares, usual = (gains / unit) ** 2, jnp.clip(seen.spread / 2 / unit, 1e-3, 1) ** 2
-    weights = usual * math.sqrt(len(weights)) * weights + k.greed * (squares - squares.mean())
-    return weights / jnp.maximum(jnp.linalg.norm(weights), 1e-12)

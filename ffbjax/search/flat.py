@@ -96,10 +96,13 @@ class Flattener:
             (alike,) = np.nonzero(sizes == size)
             rows = jax.vmap(lax.dynamic_slice_in_dim, (None, 0, None))(values, starts[alike], size)
             means = means.at[alike].set(_mean_of_nonzeros(rows, overall))
-        leaf = jnp.searchsorted(
-            starts[1:], jnp.arange(vector.size, dtype=jnp.int32), side="right", method="scan_unrolled"
-        )
-        return means[leaf]
+        return spread(means, self.sizes)
+
+
+def spread(values: Float[Array, " leaves"], sizes: Sequence[int]) -> Vector:
+    """Each leaf's value, once for each of its parameters."""
+    ends, places = np.cumsum(sizes, dtype=np.int32), jnp.arange(sum(sizes), dtype=jnp.int32)
+    return values[jnp.searchsorted(ends[:-1], places, side="right", method="scan_unrolled")]
 
 
 def _mean_of_nonzeros(values: Array, otherwise: Any) -> Array:

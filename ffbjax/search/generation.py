@@ -192,6 +192,7 @@ class Search(NamedTuple):
             loss,
             state.generation,
             state.seed,
+            tuple(self.flattener.sizes),
         )
 
     def _taken(self, old: State, method: str, new: Any) -> State:

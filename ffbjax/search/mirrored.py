@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from ffbjax import checkpoint, checks
 from ffbjax.checkpoint.digests import ADDED
-from ffbjax.search import moves, shape
-from ffbjax.search.control import Constants, Control, Evidence, Flag, Scalar, hypergradient, with_improvements
+from ffbjax.search import evidence, moves, shape
+from ffbjax.search.control import Constants, Control, first_sigma, hypergradient
+from ffbjax.search.evidence import Flag, Scalar
 from ffbjax.search.flat import Vector
 from ffbjax.search.generation import Children, Search
 from ffbjax.search.lowrank.strategy import LowRank
@@ -19,7 +20,6 @@ from ffbjax.search.strategy import Strategy
 
 FEWEST_RANKED = 16  # children, for moves of low rank to be chosen unasked
 HIGHEST_RANK = 1024
-MIRRORED_EVERY = 8  # generations, since only a mirrored one shows the curvature
 
 
 class Memory(NamedTuple):
@@ -27,17 +27,17 @@ class Memory(NamedTuple):
 
     velocity: Vector  # a running mean of the downhill direction
     drift: Vector  # from the centre's running average to the centre
-    origin: Scalar  # the mean logarithm of σ at the start
-    largest: Scalar  # the largest σ at the start
+    origin: Scalar  # the mean logarithm of the units
+    largest: Scalar  # the largest unit
+    lowest: Scalar  # the loss that the best will have, unless that is noisy
     control: Control
     columns: moves.Columns | None = None  # this generation's
-    one_sided: Flag | None = None  # whether they leave the children unmirrored
     short: Vector | None = None  # this generation's short move
 
 
 # States hold a memory as plain arrays, under a name that must change whenever their meaning does.
-VERSION = "version 3"
-_STRUCTURE: Any = jax.tree.structure(Memory(*[0] * 4, Control(*[0] * 6), 0, 0, 0))  # type: ignore
+VERSION = "version 4"
+_STRUCTURE: Any = jax.tree.structure(Memory(*[0] * 5, Control(*[0] * 8), 0, 0))  # type: ignore
 
 
 @checkpoint.register("search.Mirrored")
@@ -46,16 +46,16 @@ _STRUCTURE: Any = jax.tree.structure(Memory(*[0] * 4, Control(*[0] * 6), 0, 0, 0
 class Mirrored(Strategy):
     """An evolution strategy that follows the slope, and finds its own mutation size and step from the loss.
 
-    Children come in pairs `centre ± σ · moves`, whose moves are rows of a Hadamard matrix (compare
-    Choromanski and others, "Structured Evolution with Compact Architectures for Scalable Policy
-    Optimization", 2018). The centre follows the ranks of their losses with Nesterov's momentum:
+    Children are `centre + σ · moves`, whose moves are rows of a Hadamard matrix (compare Choromanski and
+    others, "Structured Evolution with Compact Architectures for Scalable Policy Optimization", 2018). The
+    centre follows the ranks of their losses with Nesterov's momentum:
 
-        direction = Σ signed_rank(L₋ − L₊) · moves       centre += rate · momentum(direction)
+        direction = Σ normal_score(rank) · moves       centre += rate · momentum(direction)
 
-    Each parameter has its own σ, which shrinks where the curvature is high. The rate rises while the centre
-    beats its running average and keeps its direction, and otherwise falls. σ stays near it, and follows the
-    share of children that beat the centre. Where the loss is nearly linear, most generations are not
-    mirrored, and measure twice as many directions. Nothing depends on the length of the run.
+    Now and then, and whenever the loss curves strongly, the children come in opposite pairs. Those measure
+    the curvature, which sets the first rates and gives each parameter its own σ. Later the rate rises while
+    the centre beats its running average and keeps its direction, and otherwise falls. σ follows the share of
+    children that beat the centre. Nothing depends on the length of the run.
 
     `sigma` and `rate` are in units of half the width of a parameter's bounds, if both are finite, and
     otherwise of four times the mean magnitude of its leaf.
@@ -109,32 +109,34 @@ class Mirrored(Strategy):
     def start(self, state: FlatState) -> FlatState:
         zeros, half_width, k = jnp.zeros_like(state.centre), _half_width(state), self._constants
         if self.sigma is None and self.rate is None:
-            unit = jnp.minimum(shape.first_sizes(state.centre, state.scale), half_width)
+            by_leaf = shape.by_leaf(k, state.sizes, zeros.dtype)
+            unit = jnp.minimum(shape.first_sizes(state.centre, state.scale) * by_leaf, half_width)
         else:
             unit = jnp.where(jnp.isfinite(half_width), half_width, state.scale)
-        scale = _representable((k.first_sigma if self.sigma is None else self.sigma) * unit, state.centre)
+        first = first_sigma(k, self)
+        scale = _representable(first * unit, state.centre)
         memory = Memory(
             velocity=zeros,
             drift=zeros,
-            origin=jnp.log(scale).mean(),
-            largest=scale.max(),
+            origin=jnp.log(scale).mean() - jnp.log(first),
+            largest=scale.max() / first,
+            lowest=jnp.full_like(state.loss, -jnp.inf),
             control=Control.first(k, self, unit.max()),
         )
-        key = jax.random.fold_in(state.key(), 0)  # `adapt` uses this generation's own key for the next
-        return self._ready(state._replace(scale=scale, memory=memory), key, jnp.bool(False))
+        return self._ready(state._replace(scale=scale, memory=memory), state.generation)
 
     def draw(self, state: FlatState, indices: Indices) -> Float[Array, "chunk size"]:
-        memory, probe = _STRUCTURE.unflatten(state.memory[VERSION]), (indices - 2 * self.pairs)[:, None]
+        memory, extra = _STRUCTURE.unflatten(state.memory[VERSION]), (indices - 2 * self.pairs)[:, None]
         mutation = moves.of_children(memory.columns, indices, self.pairs, state.centre.dtype)
-        back = jnp.where(probe > 0, -memory.drift[None], 0)
-        return state.centre[None] + jnp.where(probe < 0, mutation * memory.short[None], back)
+        probes = evidence.probing(indices, 2 * self.pairs, memory.control.survey)
+        mutation *= jnp.where(probes, evidence.PROBE, 1)[:, None]
+        back = jnp.where(extra > 0, -memory.drift[None], 0)
+        return state.centre[None] + jnp.where(extra < 0, mutation * memory.short[None], back)
 
     def adapt(self, state: FlatState, losses: Losses, children: Children) -> FlatState:
         k, memory = self._constants, _STRUCTURE.unflatten(state.memory[VERSION])
-        mutants, probes = losses[: 2 * self.pairs], losses[2 * self.pairs :]
-        centre, average = (probes[0], probes[-1]) if len(probes) else (state.loss, state.loss)
-        seen = Evidence.of(mutants, centre, average, state.loss)
-        weights = with_improvements(k, moves.weights(mutants), mutants, centre, seen)
+        control = memory.control
+        seen, weights = evidence.read(losses, self.pairs, state.loss, memory.lowest, control.survey, k.greed)
         direction, curvature = moves.estimate(memory.columns, weights)
         blocked = jnp.where(direction > 0, state.centre >= state.high, state.centre <= state.low)
         direction = jnp.where(blocked, 0, direction)
@@ -142,31 +144,27 @@ class Mirrored(Strategy):
 
         levels, turn = jnp.log(state.scale), hypergradient(k, direction, memory.velocity)
         sigma, widest = levels.mean() - memory.origin, levels.max() - jnp.log(memory.largest)
-        control, change = memory.control.after(k, self, seen, sigma, widest, turn)
-        stride = memory.control.stride(k, self, seen, sigma)
+        outcome = control.after(k, self, seen, sigma, widest, turn)
         # Without the barrier, XLA would work these few numbers out again in every kernel that uses them.
-        seen, control, change, stride = jax.lax.optimization_barrier((seen, control, change, stride))
-        state = state._replace(memory=memory._replace(control=control))
+        seen, (control, change, stride) = jax.lax.optimization_barrier((seen, outcome))
+        state = state._replace(memory=memory._replace(control=control, lowest=losses.min(initial=state.loss)))
         state = _stepped(k, state, direction, stride, self.pairs, seen.lost)
 
-        by_curvature = shape.changes(k, curvature, self.pairs)
-        changes = change + jnp.where(memory.one_sided | (stride == 0), 0, by_curvature)
+        changes = change + jnp.where(stride == 0, 0, shape.changes(k, curvature, self.pairs))
         # On a plateau the smallest sizes grow the most, since they may be what hides the slope.
         changes += jnp.where(seen.flat, (levels.max() - levels) / 3, 0)
-        state = _resized(state, changes, sigma + change)
+        state = _resized(state, changes, jnp.maximum(jnp.exp(sigma + change), first_sigma(k, self)))
+        return self._ready(state, state.generation + 1)
 
-        one_sided = memory.one_sided | (moves.linear(mutants, k.linear) & (stride > 0))
-        return self._ready(state, state.key(), one_sided & ((state.generation + 1) % MIRRORED_EVERY != 0))
-
-    def _ready(self, state: FlatState, key: PRNGKeyArray, one_sided: Flag) -> FlatState:
-        """The state with the moves of its next children, and its memory as plain arrays."""
-        size, age, short = len(state.centre), state.generation, state.scale / moves.RMS
-        one_sided &= 4 <= self.pairs < size / 2
+    def _ready(self, state: FlatState, generation: Int[Array, ""]) -> FlatState:
+        """The state with the moves of that generation's children, and its memory as plain arrays."""
+        size, mirrored = len(state.centre), state.memory.control.mirrored(self._constants, self.pairs)
+        short = jnp.where(mirrored, state.scale / moves.RMS, state.scale)
         if size <= self.population:
             # Moves of fixed lengths would miss a ripple of that length, so sweep from 0.5 to 1.5 times σ.
-            short *= ((age % 89 * 55 + 44) % 89).astype(short.dtype) / 88 + 0.5
-        columns = moves.choose(key, size, self.pairs, one_sided)
-        memory = state.memory._replace(columns=columns, one_sided=one_sided, short=short)
+            short *= ((generation % 89 * 55 + 44) % 89).astype(short.dtype) / 88 + 0.5
+        columns = moves.choose(state.seed, generation, size, self.pairs, mirrored)
+        memory = state.memory._replace(columns=columns, short=short)
         return state._replace(memory={VERSION: jax.tree.leaves(memory)})
 
 
@@ -175,7 +173,7 @@ def _stepped(
 ) -> FlatState:
     """With Nesterov's momentum (1983). It builds up, unless the directions are mostly noise."""
     memory, largest = state.memory, jnp.finfo(state.centre.dtype).max / 4
-    ramp = k.ramp / (k.ramp + state.generation.astype(direction.dtype))
+    ramp = k.ramp / (k.ramp + jnp.maximum(memory.control.age - 1, 0))
     friction = jnp.minimum(k.friction + k.friction_by_size * max(len(direction) / pairs, 1) + ramp, 1)
     velocity = memory.velocity + friction * (direction - memory.velocity)
     step = stride * state.scale * (velocity + friction * (direction - velocity))
@@ -187,9 +185,9 @@ def _stepped(
     return state._replace(centre=jnp.where(lost, state.best, centre), memory=memory)
 
 
-def _resized(state: FlatState, changes: Vector, level: Scalar) -> FlatState:
+def _resized(state: FlatState, changes: Vector, usual: Scalar) -> FlatState:
     """Without a ceiling, the σ of a parameter that the loss ignores would grow for ever."""
-    ceiling = jnp.minimum(2 * state.memory.largest * jnp.exp(jnp.maximum(level, 0)), _half_width(state))
+    ceiling = jnp.minimum(2 * state.memory.largest * usual, _half_width(state))
     scale = jnp.minimum(state.scale * jnp.exp(changes), ceiling)
     return state._replace(scale=_representable(scale, state.centre))
 

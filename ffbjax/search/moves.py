@@ -5,8 +5,8 @@ first power of two that holds the pairs, child i moves it by
 
     H[2K + i, sign[j]] · (1 if H[2K + i, length[j]] > 0 else LONG)
 
-Children 2p and 2p + 1 differ only in the lowest bit of their rows. So they move a parameter in opposite ways
-if its `sign` is odd, and alike if that is even. `length` is always even.
+Children 2p and 2p + 1 differ only in the lowest bit of their rows. So they are mirror images if every `sign`
+is odd and every `length` is even. In other generations every `length` is 0, and all moves are ±1.
 """
 
 import math
@@ -14,33 +14,46 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt
+from jaxtyping import Array, Float, Int, UInt, UInt32
 
 from ffbjax.hadamard import wht
 from ffbjax.hashing import mix
+from ffbjax.search.evidence import Flag, Mutants
 from ffbjax.search.flat import Vector
 from ffbjax.search.state import Indices
 
 LONG = 4  # a long move in short ones; a power of two, so that a child has the same bits wherever it is drawn
-RMS = math.sqrt((1 + LONG**2) / 2)
-MOST_COMPARED = 2048  # pairs that are ranked by comparing each with all; more are sorted
+RMS = math.sqrt((1 + LONG**2) / 2)  # of mirrored moves
 
 Columns = UInt[Array, "2 size"]  # `sign` and `length`
 
 
-def choose(key: PRNGKeyArray, size: int, pairs: int, one_sided: Bool[Array, ""]) -> Columns:
-    """Random columns, all different within each run of K parameters.
+def choose(
+    seed: UInt32[Array, " 2"], generation: Int[Array, ""], size: int, pairs: int, mirrored: Flag
+) -> Columns:
+    """Random columns, whose signs are all different within each block of as many as there are directions.
 
-    With `one_sided`, half of the parameters get an even `sign`, so that no child is another's mirror image.
+    The signs are kept for a cycle of generations, in which only whole blocks flip. So those generations take
+    their turns through the rows of one large Hadamard matrix, and no direction is measured twice.
     """
-    count, (first, second) = _columns(pairs), jax.random.key_data(key)
-    index, stream = jnp.arange(size, dtype=jnp.uint32)[None], jnp.arange(1, 3, dtype=jnp.uint32)[:, None]
-    coins = mix(mix(index + first) ^ second)
-    run = mix(mix(index // count + first) ^ (second + stream))
-    shuffled = (index * (run >> 16 | 1) + run) % count
-    odd = jnp.where(stream == 1, jnp.where(one_sided, coins & 1, 1), 0)
-    columns = (coins >> stream & 1) * 2 * count + 2 * shuffled + odd
-    return columns.astype(jnp.uint16 if 4 * count <= 2**16 else jnp.uint32)
+    count, generation = _columns(pairs), generation.astype(jnp.uint32)
+    index, odd = jnp.arange(size, dtype=jnp.uint32), mirrored.astype(jnp.uint32)
+
+    def shuffled(time: Array, stream: int, bits: Any) -> tuple[Array, Array]:
+        """A coin for each parameter, and its place in its block of 2^bits."""
+        word = mix(mix(2 * time + stream + seed[0]) ^ seed[1])
+        block = mix(mix((index >> bits) + word) ^ seed[0])
+        return mix(mix(index + seed[1]) ^ word) & 1, index * (block >> 16 | 1) + block
+
+    bits = count.bit_length() - odd
+    cycle = jnp.maximum(_columns(-(-size // count)) >> (1 - odd), 1)
+    coins, places = shuffled(generation // cycle, 0, bits)
+    coins ^= jax.lax.population_count(index >> bits & generation % cycle) & 1
+    places ^= mix(generation ^ seed[0])  # or the same parameters would keep the column that measures nothing
+    sign = 2 * count * coins + (places << odd | odd) % (2 * count)
+    coins, places = shuffled(generation, 1, count.bit_length() - 1)
+    length = odd * 2 * (count * coins + places % count)
+    return jnp.stack([sign, length]).astype(jnp.uint16 if 4 * count <= 2**16 else jnp.uint32)
 
 
 def of_children(columns: Columns, indices: Indices, pairs: int, dtype: Any) -> Float[Array, "chunk size"]:
@@ -51,46 +64,15 @@ def of_children(columns: Columns, indices: Indices, pairs: int, dtype: Any) -> F
     return jnp.where(negative, -lengths, lengths)
 
 
-def _gaps_and_means(losses: Float[Array, " children"]) -> tuple[Array, Array]:
-    """Of each pair. Two failures tie."""
-    plus, minus = losses.reshape(-1, 2).T
-    return jnp.where(plus == minus, 0, minus - plus), plus / 2 + minus / 2
-
-
-def linear(losses: Float[Array, " children"], limit: Any) -> Bool[Array, ""]:
-    """Whether the pairs' sums vary less than `limit` times as much as their gaps, so mirroring is a waste."""
-    gaps, means = _gaps_and_means(losses)
-    return abs(means - jnp.roll(means, 1)).sum() < limit / math.sqrt(2) * abs(gaps).sum()
-
-
-def weights(losses: Float[Array, " children"]) -> Float[Array, " children"]:
-    """A child's, from the rank of its pair's gap and the rank of its pair's mean. Their norm is 1."""
-    gaps, means = _gaps_and_means(losses)
-    ranks = centred_ranks(jnp.stack([abs(gaps), means])).astype(losses.dtype) / len(gaps)
-    # Ranks become the quantiles of a normal distribution, so an even slope loses almost nothing by them.
-    scores = jax.lax.erf_inv(jnp.stack([jnp.sign(gaps) * (ranks[0] + 1) / 2, ranks[1]]))
-    slope, height = scores / jnp.maximum(2 * jnp.linalg.norm(scores, axis=1, keepdims=True), 1e-9)
-    return jnp.stack([slope - height, -slope - height], 1).ravel()
-
-
-def estimate(columns: Columns, weights: Float[Array, " children"]) -> tuple[Vector, Vector]:
-    """The downhill direction and the curvature, each of variance 1 if the losses are mere noise."""
+def estimate(columns: Columns, weights: Mutants) -> tuple[Vector, Vector]:
+    """The weighted sum of the moves, and the curvature, whose variance is 1 if the losses are mere noise."""
     count = _columns(len(weights) // 2)
     sums = wht(jnp.pad(weights, (2 * count, 2 * count - len(weights))), norm="backward")
     # A move is the sum of two entries of H, since the product of two columns is a third.
     sign, length = columns.astype(jnp.int32)
     direction = (LONG + 1) / 2 * sums[sign] - (LONG - 1) / 2 * sums[sign ^ length]
-    return direction / RMS, sums[length]
+    return direction, sums[length] / jnp.maximum(jnp.linalg.norm(weights[::2] + weights[1::2]), 1e-3)
 
 
 def _columns(pairs: int) -> int:
     return 1 << (pairs - 1).bit_length()
-
-
-def centred_ranks(values: Float[Array, "rows pairs"]) -> Array:
-    """For each value, how many in its row are lower, less how many are higher."""
-    if values.shape[1] <= MOST_COMPARED:
-        own, other = values[:, :, None], values[:, None]
-        return jnp.where(own == other, 0, jnp.where(own > other, 1.0, -1.0)).sum(2)
-    lower = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))
-    return lower(values) - lower(-values)

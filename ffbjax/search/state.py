@@ -45,6 +45,8 @@ class FlatState(NamedTuple):
     """How many are done."""
     seed: UInt32[Array, " 2"]
     """Every random choice of the run derives from this."""
+    sizes: tuple[int, ...] = ()
+    """How many of the parameters each leaf holds, in order."""
 
     def key(self, purpose: int = CHILDREN) -> PRNGKeyArray:
         """This generation's key. Fold a child's index into it for a key of that child's own."""

@@ -24,16 +24,7 @@ def hill_climb(loss, start, rng, generations, mutations=25, precision=25):
     return cost
 
 
-def mirrored(moves, losses):
-    """The direction and curvature that children with these moves (±1, ±4) and losses vote for, one by one."""
-    first, second = np.array(moves[::2], np.float64), np.array(moves[1::2], np.float64)
-    gaps, sums = losses[1::2] - losses[::2], losses[1::2] + losses[::2]
-
-    def quantiles(values):
-        return (stats.rankdata(values) - 0.5) / len(values)
-
-    slope = np.sign(gaps) * stats.halfnorm.ppf(quantiles(np.abs(gaps)))
-    height = stats.norm.ppf(quantiles(sums))
-    slope, height = (scores / max(np.linalg.norm(scores), 1e-9) for scores in (slope, height))
-    direction = slope @ (first - second) / 2 - height @ (first + second) / 2
-    return direction / np.sqrt(8.5), height @ np.where(np.abs(first) == 4, 1, -1)
+def normal_scores(losses):
+    """Of norm 1, with the highest for the lowest loss."""
+    scores = -stats.norm.ppf((stats.rankdata(losses) - 0.5) / len(losses))
+    return scores / max(np.linalg.norm(scores), 1e-9)

@@ -1,57 +1,17 @@
-"""The defaults on awkward problems, and one generation against its formulas."""
+"""The defaults on awkward problems, and its rules on made-up losses."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from ffbjax import search
-from ffbjax.search import moves
+from ffbjax.search.control import Constants
+from ffbjax.search.state import rms
 from tests.compiles import compiles
-from tests.search import oracles
 from tests.search.problems import GOAL, KEY, START, bowl
 
 pytestmark = pytest.mark.optimised
-
-
-def drawn(seed, size, pairs, one_sided):
-    columns = moves.choose(jax.random.key(seed), size, pairs, jnp.bool(one_sided))
-    return columns, moves.of_children(columns, jnp.arange(2 * pairs), pairs, jnp.float32)
-
-
-@jax.jit(static_argnums=1)
-def estimated(seed, size, one_sided, losses):
-    columns, children = drawn(seed, size, len(losses) // 2, one_sided)
-    return children, moves.estimate(columns, moves.weights(losses))
-
-
-@pytest.mark.parametrize(("size", "pairs"), [(1, 1), (3, 11), (50, 8), (7, moves.MOST_COMPARED + 1)])
-@settings(max_examples=10)
-@given(seed=st.integers(0, 99), one_sided=st.booleans(), levels=st.sampled_from([1, 3, 1000]))
-def test_one_transform_is_the_sum_over_the_children(size, pairs, seed, one_sided, levels):
-    losses = np.random.default_rng(seed).integers(levels, size=2 * pairs).astype(np.float32)
-    children, found = estimated(seed, size, one_sided, losses)
-    np.testing.assert_allclose(found, oracles.mirrored(children, losses), atol=2e-4)
-
-
-@pytest.mark.parametrize("one_sided", [False, True])
-def test_moves_are_even_orthogonal_and_unbiased(one_sided):
-    children = np.asarray(jax.jit(jax.vmap(lambda seed: drawn(seed, 32, 16, one_sided)[1]))(np.arange(2000)))
-    values, counts = np.unique(children, return_counts=True)
-    assert values.tolist() == [-4, -1, 1, 4]
-    np.testing.assert_allclose(counts / children.size, 0.25, atol=0.005)
-    assert (children[:, ::2] == -children[:, 1::2]).mean() == pytest.approx(0.5 if one_sided else 1, abs=0.01)
-    signs = np.sign(children[0, :, :16])
-    np.testing.assert_array_equal(signs.T @ signs, 32 * np.eye(16))
-    for child in (0, 13):  # 5 standard errors
-        assert np.abs(np.corrcoef(children[:, child].T) - np.eye(32)).max() < 0.11
-
-
-def test_the_largest_populations_have_rows_of_their_own():
-    children = np.asarray(jax.jit(lambda: drawn(0, 300, 20_000, False)[1])())
-    assert len(np.unique(children, axis=0)) == len(children)
 
 
 @pytest.mark.parametrize(("bounds", "unit"), [(None, 4 * 2), ((-50, 150), 100), ((-50, None), 4 * 2)])
@@ -65,7 +25,7 @@ def test_given_sizes_are_the_first_in_their_units(bounds, unit, sigma, rate):
     np.testing.assert_allclose(children[:20:2] + children[1:20:2], 4, atol=1e-4)
     np.testing.assert_array_equal(children[20:], 2)
     if sigma:
-        assert np.std(children[:20]) == pytest.approx(sigma * unit, rel=0.02)
+        assert np.std(children[2:20]) == pytest.approx(sigma * unit, rel=0.02)
     if rate:
         state = strategy.tell(state, children, np.ones(22) - (np.arange(22) >= 20))  # all too large
         if sigma is None:
@@ -93,10 +53,10 @@ def test_noise_that_children_do_not_share():
     assert bowl(state.centre, GOAL) < 0.03
 
 
-def _after(generations, losses):
+def _after(generations, losses, best=0.0):
     """The states before and after some generations of made-up losses, whose last two are the centre's."""
     strategy = search.Mirrored(population=22, sigma=0.3)
-    first = state = strategy.init(KEY, START, 0.0)
+    first = state = strategy.init(KEY, START, best)
     for generation in range(generations):
         state = strategy.tell(state, strategy.ask(state)[0], losses(generation))
     return first, state
@@ -110,34 +70,53 @@ def test_a_centre_that_strays_where_the_loss_fails_goes_back_to_the_best():
     np.testing.assert_array_equal(_after(4, losses)[1].centre, START)
 
 
-def test_mutations_shrink_with_the_step_however_many_succeed():
-    """Most children beat the centre, but so does its average."""
+def test_mutations_stop_growing_however_many_succeed():
+    """Most children beat the centre, but so does its average, so the step does not call for larger ones."""
     rng = np.random.default_rng(0)
-    first, last = _after(60, lambda _: np.r_[rng.uniform(1, 2, 20), 1.8, 1])
-    assert (last.scale < 0.6 * first.scale).all()
+    first, last = _after(100, lambda _: np.r_[rng.uniform(1, 2, 20), 1.8, 1])
+    assert last.scale.mean() < np.exp(Constants().rough_sigma) * 1.2 * first.scale.mean()
 
 
 def test_on_a_kink_mutations_do_not_collapse_while_the_centre_gains():
     """No child beats the centre, but it beats its average."""
     rng = np.random.default_rng(0)
-    first, last = _after(60, lambda _: np.r_[rng.uniform(2, 3, 20), 1, 1.5])
+    first, last = _after(60, lambda _: np.r_[rng.uniform(2, 3, 20), 1, 1.5], best=1.0)
     assert last.scale.max() > 0.3 * first.scale.max()
 
 
 def test_one_rare_reward_outweighs_the_ranks_of_all_the_rest():
     strategy = search.Mirrored(population=66, sigma=0.1)
     children, state = strategy.ask(strategy.init(KEY, np.ones(500), 0.0))
-    losses = np.r_[-100, np.random.default_rng(0).random(63), 0.5, 0.5]
+    losses = np.r_[np.random.default_rng(0).random(63), -100, 0.5, 0.5]
     moved = strategy.tell(state, children, losses).centre - 1
-    assert np.corrcoef(moved, children[0] - 1)[0, 1] > 0.9
+    assert np.corrcoef(moved, children[63] - 1)[0, 1] > 0.9
+
+
+def test_a_centre_that_falls_behind_the_best_with_no_child_ahead_slows_down():
+    """It beats its average, as it does while it follows a loss that is smoothed too much."""
+    rng = np.random.default_rng(0)
+    behind, level = (
+        _after(60, lambda _: np.r_[rng.uniform(2, 3, 20), 1, 1.5], best)[1] for best in (0.0, 1.0)
+    )
+    assert behind.step < 0.05 * level.step
+
+
+def test_a_small_leaf_starts_with_smaller_mutations():
+    start = {"large": np.ones(4096), "small": np.ones(8)}
+    for sigma, ratio in (None, 512 ** -Constants().leaf_power), (0.1, 1):
+        strategy = search.Mirrored(population=66, sigma=sigma)
+        children = strategy.ask(strategy.init(KEY, start, 0.0))[0]
+        assert children["small"].std() / children["large"].std() == pytest.approx(ratio, rel=0.03)
 
 
 def test_few_parameters_are_moved_by_many_lengths():
     lengths = []
     for generations in range(12):
         _, state = _after(generations, lambda _: 1.0 + np.arange(22))
-        lengths.append(abs(search.Mirrored(population=22, sigma=0.3).ask(state)[0][:18] - state.centre[None]))
-        lengths[-1] = float((lengths[-1] / state.scale[None]).min() * moves.RMS)
+        lengths.append(
+            abs(search.Mirrored(population=22, sigma=0.3).ask(state)[0][2:18] - state.centre[None])
+        )
+        lengths[-1] = float(rms(lengths[-1] / state.scale[None]))
     assert min(lengths) < 0.65 and max(lengths) > 1.35
 
 

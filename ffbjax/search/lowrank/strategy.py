@@ -13,12 +13,12 @@ from jaxtyping import Array, Float
 
 from ffbjax.run.devices import Mesh
 from ffbjax.run.tracing import Traced
+from ffbjax.search.evidence import centred_ranks
 from ffbjax.search.flat import Flattener, Vector
 from ffbjax.search.generation import Children, Search
 from ffbjax.search.lowrank import moves
 from ffbjax.search.lowrank.factored import Term, product
 from ffbjax.search.lowrank.scoring import Centre
-from ffbjax.search.moves import centred_ranks
 from ffbjax.search.state import FlatState, Indices, Losses
 from ffbjax.search.strategy import Strategy
 
@@ -138,7 +138,7 @@ class LowRank(Strategy):
         step = jnp.maximum(step, self._least_step(sigma) * heat * lax.rsqrt(1 + age / COOLING))
 
         # Ranks become the quantiles of a normal distribution.
-        weights = -lax.erf_inv(centred_ranks(mutants[None])[0].astype(dtype) / self.mutants)
+        weights = -lax.erf_inv(centred_ranks(mutants).astype(dtype) / self.mutants)
         weights *= trust * step / sigma / jnp.maximum(jnp.linalg.norm(weights), 1e-9)
         move = moves.weighted_sum(functools.partial(self.moves, state), weights, self.shapes)
 
