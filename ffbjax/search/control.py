@@ -93,7 +93,7 @@ class Control(NamedTuple):
         return 1 + k.window_growth * self.setbacks
 
     def after(
-        self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, widest: Scalar, turn: Any
+        self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, widest: Scalar, turn: Scalar
     ) -> tuple["Control", Scalar, Scalar]:
         """The next generation's, the change in σ's level, and this generation's step in σs.
 
