@@ -25,16 +25,15 @@ WORST = math.log(8)
 
 # How far a constant moves as its coordinate changes by 1. The rest are positive, and change by a factor of e.
 ADDED = {"leaf_power": 0.4, "steady_step": 0.7, "rough_step": 1, "rough_sigma": 1, "most_smoothing": 0.5}
-KEPT = {
-    "least_successes",
-    "plateau_growth",
-    "fastest_fall",
-}  # they guard against failures that these tasks do not show
+# These guard against failures that the tasks do not show.
+KEPT = {"least_successes", "plateau_growth", "fastest_fall"}
 
 
 def constants(point: np.ndarray, origin: Constants) -> Constants:
     def moved(name: str, value: float, by: float) -> float:
-        return value if name in KEPT else value + ADDED[name] * by if name in ADDED else value * math.exp(by)
+        if name in KEPT:
+            return value
+        return value + ADDED[name] * by if name in ADDED else value * math.exp(by)
 
     return Constants(*map(np.float32, map(moved, Constants._fields, origin, point)))
 

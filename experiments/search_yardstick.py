@@ -23,7 +23,7 @@ from ffbjax.search.control import Constants
 
 FAILED = 4  # the ratio that a seed is charged if it does not get there
 POINTS = 3  # at which a run is read, each time its length doubles
-LEFT_OUT = {"rastrigin", "wide_mlp", "wide_errors"}  # the first always fails, and low rank has other rules
+LEFT_OUT = {"rastrigin", "wide_mlp", "wide_errors"}  # the first mostly fails, and low rank has other rules
 
 # The constants that turn each rule off.
 WITHOUT = {

@@ -20,7 +20,7 @@ REACH = 8  # units, up to which σ grows on a plateau
 
 
 class Constants(NamedTuple):
-    """All that experiments/search_fit.py fits. It passes traced values in their place."""
+    """experiments/search_fit.py fits most of these, and passes traced values in their place."""
 
     first_sigma: Any = 0.095  # also the most that the success rule chooses on a smooth loss
     first_step: Any = 0.09
@@ -73,9 +73,8 @@ class Control(NamedTuple):
     @classmethod
     def first(cls, k: Constants, given: Any, widest: Scalar) -> Self:
         """`widest` is the largest unit."""
-        zero, step = jnp.zeros_like(widest), k.first_step if given.rate is None else given.rate
-        if given.rate is None:
-            step *= first_sigma(k, given) / k.first_sigma
+        zero = jnp.zeros_like(widest)
+        step = k.first_step * (first_sigma(k, given) / k.first_sigma) if given.rate is None else given.rate
         reach = jnp.log(REACH / jnp.minimum(widest, 1))  # a tiny start says nothing of reach
         return cls(jnp.log(zero + step), zero, zero, zero, zero, zero, zero, reach)
 

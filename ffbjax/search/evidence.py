@@ -50,15 +50,14 @@ def read(
     is the loss of the best so far, and `expected` is what the last generation found that to be.
     """
     dtype, count = losses.dtype, 2 * pairs
-    mutants, (centre, average) = (
-        losses[:count],
-        (losses[count], losses[-1]) if len(losses) > count else (best, best),
-    )
+    mutants, extra = losses[:count], losses[count:]
+    centre, average = (extra[0], extra[-1]) if len(extra) else (best, best)
     probes, ordered = probing(jnp.arange(count), count, survey), jnp.sort(mutants)
     others = jnp.where(probes, ordered[count // 2], mutants)
     ties = jnp.mean(others == centre, dtype=dtype)
     successes = jnp.mean(others < centre, dtype=dtype) + ties / 2
-    lost = ((ties == 1) | jnp.isinf(centre)) & (centre > best)
+    behind = centre > best
+    lost = ((ties == 1) | jnp.isinf(centre)) & behind
 
     def rise(losses: Array) -> Array:
         """Above the centre, in units that keep any sum of them finite."""
@@ -71,7 +70,8 @@ def read(
     height = -ndtri((successes * count + 0.5) / (count + 1))
     # Where no mutant succeeds, ranks cannot say by how far they miss.
     beyond = jnp.clip(_ratio(1.35 * median, high - low), height, MOST_HEIGHT)
-    (plus, minus), near = rise(others).reshape(-1, 2).T, rise(mutants[:2])
+    rises, near = rise(others), rise(mutants[:2])
+    plus, minus = rises.reshape(-1, 2).T
     sums = plus + minus
     even, odd = abs(sums - jnp.roll(sums, 1)).sum() / math.sqrt(2), abs(plus - minus).sum()
     vote = (centre < average).astype(dtype) - (average < centre).astype(dtype)
@@ -80,25 +80,30 @@ def read(
         height=jnp.where(successes > 0, height, beyond),
         bend=jnp.where(even < MOST_BEND * odd, even / odd, MOST_BEND),
         rough=probes[0] & ((abs(near.sum()) > ROUGH * abs(sums).mean()) | (near == 0).all()),
-        vote=jnp.where((centre > best) & (successes == 0), -1, vote),
+        vote=jnp.where(behind & (successes == 0), -1, vote),
         steady=best == expected,
-        behind=centre > best,
+        behind=behind,
         flat=(ties > FLAT) & ~lost,
         lost=lost,
     )
-    return seen, _weights(others, jnp.maximum(-rise(others), 0), high - low, greed)
+    return seen, _weights(others, jnp.maximum(-rises, 0), high - low, greed)
 
 
 def _weights(losses: Mutants, gains: Mutants, spread: Scalar, greed: Any) -> Mutants:
     """The normal scores of the ranks, and more for a large gain, since ranks would hide a rare reward."""
-    scores = -math.sqrt(2) * jax.lax.erf_inv(centred_ranks(losses).astype(losses.dtype) / len(losses))
+    scores = math.sqrt(2) * normal_scores(losses)
     unit = jnp.maximum(gains.max(), spread)
     squares, usual = _ratio(gains, unit) ** 2, jnp.maximum(_ratio(spread, unit), 1e-3) ** 2
     weights = usual * scores + greed * (squares - squares.mean())
     return _ratio(weights, jnp.linalg.norm(weights))
 
 
-def centred_ranks(values: Mutants) -> Array:
+def normal_scores(losses: Mutants) -> Mutants:
+    """Ranks as quantiles of a normal distribution of variance ½, with the highest for the lowest loss."""
+    return -jax.lax.erf_inv(_centred_ranks(losses).astype(losses.dtype) / len(losses))
+
+
+def _centred_ranks(values: Mutants) -> Array:
     """For each value, how many are lower, less how many are higher."""
     if len(values) <= MOST_COMPARED:
         own, other = values[:, None], values[None]

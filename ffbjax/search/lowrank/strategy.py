@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from ffbjax.run.devices import Mesh
 from ffbjax.run.tracing import Traced
-from ffbjax.search.evidence import centred_ranks
+from ffbjax.search.evidence import normal_scores
 from ffbjax.search.flat import Flattener, Vector
 from ffbjax.search.generation import Children, Search
 from ffbjax.search.lowrank import moves
@@ -137,8 +137,7 @@ class LowRank(Strategy):
         step = jnp.minimum(memory["step"] * jnp.exp(vote) * heat / memory["heat"], MOST_STEP * root * sigma)
         step = jnp.maximum(step, self._least_step(sigma) * heat * lax.rsqrt(1 + age / COOLING))
 
-        # Ranks become the quantiles of a normal distribution.
-        weights = -lax.erf_inv(centred_ranks(mutants).astype(dtype) / self.mutants)
+        weights = normal_scores(mutants)
         weights *= trust * step / sigma / jnp.maximum(jnp.linalg.norm(weights), 1e-9)
         move = moves.weighted_sum(functools.partial(self.moves, state), weights, self.shapes)
 
