@@ -6,6 +6,7 @@ A level is the natural logarithm of a size, in the units that `sigma` and `rate`
 import math
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -58,6 +59,12 @@ class Constants(NamedTuple):
     linear: Any = 0.68  # the bend below which mirroring is dropped
 
 
+class Decision(NamedTuple):
+    control: "Control"  # the next generation's
+    change: Any  # in σ's level
+    stride: Any  # this generation's step, in σs
+
+
 class Control(NamedTuple):
     """What the rules remember. `given` is the strategy, for the user's `sigma` and `rate`."""
 
@@ -93,39 +100,40 @@ class Control(NamedTuple):
 
     def after(
         self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, widest: Scalar, turn: Scalar
-    ) -> tuple["Control", Scalar, Scalar]:
-        """The next generation's, the change in σ's level, and this generation's step in σs.
+    ) -> Decision:
+        """σ's level is `sigma` on average, and `widest` at most."""
+        new, too_far = self._informed(k, seen, given.pairs), self._too_far(k, given, seen, sigma)
+        control, change, stride = jax.tree.map(
+            lambda swept, halved, usual: jnp.where(seen.flat, swept, jnp.where(too_far, halved, usual)),
+            new._sweep(k, given, sigma, widest),
+            new._backtrack(given),
+            new._advance(k, given, seen, sigma, turn),
+        )
+        return Decision(control._replace(bend=control.bend * jnp.exp(change)), change, stride)
 
-        σ's level is `sigma` on average, and `widest` at most.
-        """
-        new = self._informed(k, seen, given.pairs)
-        step = self.step if given.rate is not None else new._pulled(k, seen, sigma, given.pairs)
+    def _advance(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, turn: Scalar) -> Decision:
+        """The usual generation."""
+        step = self.step if given.rate is not None else self._pulled(k, seen, sigma, given.pairs)
         step += jnp.where(self.age > 0, self._two_point(k, seen) + turn, 0)
         step = jnp.where(seen.lost, self.step - TWICE, step)
         step = jnp.clip(
             step, jnp.minimum(self.step, sigma - WIDEST_GAP), jnp.maximum(self.step, sigma + WIDEST_GAP)
         )
-        change = new._success_rule(k, given, seen, sigma, step) - sigma
+        change = jnp.clip(self._success_rule(k, given, seen, sigma, step) - sigma, -k.fastest_fall, TWICE)
+        new = self._replace(
+            step=step, age=self.age + 1, setbacks=self.setbacks + jnp.where(seen.vote > 0, 0, 1)
+        )
+        return Decision(new, change, jnp.exp(step - sigma))
 
-        waits = self._backtracks(k, given, seen, sigma) & ~seen.flat
-        sweep = jnp.where(widest > self.reach, jnp.log(first_sigma(k, given)) - widest, k.plateau_growth)
-        step, change = jnp.select(
-            [seen.flat, waits],
-            [
-                jnp.array([self.step + sweep, sweep]),
-                jnp.array([self.step - (CAUTION if given.rate is None else 0), -TWICE]),
-            ],
-            jnp.array([step, jnp.clip(change, -k.fastest_fall, TWICE)]),
-        )
-        counts = (~(waits | seen.flat)).astype(sigma.dtype)
-        new = new._replace(
-            step=step,
-            age=self.age + counts,
-            setbacks=self.setbacks + jnp.where(seen.vote > 0, 0, counts),
-            halvings=self.halvings + waits.astype(sigma.dtype),
-            bend=new.bend * jnp.exp(change),
-        )
-        return new, change, jnp.where(waits, 0, jnp.exp(jnp.where(seen.flat, self.step, step) - sigma))
+    def _backtrack(self, given: Any) -> Decision:
+        """The centre waits while the first σ is halved (compare Armijo, 1966)."""
+        step = self.step - (CAUTION if given.rate is None else 0)
+        return Decision(self._replace(step=step, halvings=self.halvings + 1), -TWICE, 0)
+
+    def _sweep(self, k: Constants, given: Any, sigma: Scalar, widest: Scalar) -> Decision:
+        """On a plateau σ grows as far as its reach, and then starts again."""
+        change = jnp.where(widest > self.reach, jnp.log(first_sigma(k, given)) - widest, k.plateau_growth)
+        return Decision(self._replace(step=self.step + change), change, jnp.exp(self.step - sigma))
 
     def _informed(self, k: Constants, seen: Evidence, pairs: int) -> "Control":
         def mean(old: Scalar, value: Array, measured: Flag) -> Scalar:
@@ -139,8 +147,8 @@ class Control(NamedTuple):
             roughness=mean(self.roughness, seen.rough, self.survey),
         )
 
-    def _backtracks(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Flag:
-        """Whether the centre waits while the first σ is halved, as too few succeed (compare Armijo, 1966)."""
+    def _too_far(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar) -> Flag:
+        """Whether too few mutants of the first σ succeed."""
         first = (self.age == 0) & (given.sigma is None)
         return first & (seen.successes < k.least_successes) & (sigma >= self.step)
 

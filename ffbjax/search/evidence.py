@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
 from jaxtyping import Array, Bool, Float
 
 from ffbjax.search.state import Indices, Losses
@@ -18,7 +17,8 @@ FLAT = 0.75  # the share of the mutants that tie with the centre on a plateau
 PROBE = 1 / 16  # of the usual moves; a power of two, so that a child has the same bits wherever it is drawn
 ROUGH = 0.05  # of the usual second difference, where a smooth loss would give PROBE²
 FEWEST_PAIRS = 4  # to spare one for the probe
-MOST_COMPARED = 2048  # losses that are ranked by comparing each with all; more are sorted
+# Up to this many losses are ranked by comparing each with all, which is one kernel. More are sorted.
+MOST_COMPARED = {"cpu": 2048, "default": 16384}
 MOST_BEND, MOST_HEIGHT = 5, 20
 
 
@@ -44,7 +44,7 @@ def probing(indices: Indices, mutants: int, survey: Flag) -> Bool[Array, " chunk
 def read(
     losses: Losses, pairs: int, best: Scalar, expected: Scalar, survey: Flag, greed: Any
 ) -> tuple[Evidence, Mutants]:
-    """The evidence, and the mutants' weights, of norm 1.
+    """The evidence, and the mutants' weights.
 
     After the pairs' `losses` come the centre's and its average's, if the population has room for them. `best`
     is the loss of the best so far, and `expected` is what the last generation found that to be.
@@ -66,8 +66,8 @@ def read(
         )
         return high - low
 
-    low, median, high = rise(ordered[jnp.array([count // 4, count // 2, -1 - count // 4])])
-    height = -ndtri((successes * count + 0.5) / (count + 1))
+    low, median, high = (rise(ordered[place]) for place in (count // 4, count // 2, -1 - count // 4))
+    height = math.sqrt(2) * jax.lax.erf_inv((1 - 2 * successes) * count / (count + 1))
     # Where no mutant succeeds, ranks cannot say by how far they miss.
     beyond = jnp.clip(_ratio(1.35 * median, high - low), height, MOST_HEIGHT)
     rises, near = rise(others), rise(mutants[:2])
@@ -94,22 +94,30 @@ def _weights(losses: Mutants, gains: Mutants, spread: Scalar, greed: Any) -> Mut
     scores = math.sqrt(2) * normal_scores(losses)
     unit = jnp.maximum(gains.max(), spread)
     squares, usual = _ratio(gains, unit) ** 2, jnp.maximum(_ratio(spread, unit), 1e-3) ** 2
-    weights = usual * scores + greed * (squares - squares.mean())
-    return _ratio(weights, jnp.linalg.norm(weights))
+    return usual * scores + greed * (squares - squares.mean())
 
 
 def normal_scores(losses: Mutants) -> Mutants:
     """Ranks as quantiles of a normal distribution of variance ½, with the highest for the lowest loss."""
-    return -jax.lax.erf_inv(_centred_ranks(losses).astype(losses.dtype) / len(losses))
+    return -jax.lax.erf_inv(_centred_ranks(losses) / len(losses))
 
 
 def _centred_ranks(values: Mutants) -> Array:
     """For each value, how many are lower, less how many are higher."""
-    if len(values) <= MOST_COMPARED:
-        own, other = values[:, None], values[None]
-        return jnp.where(own == other, 0, jnp.where(own > other, 1.0, -1.0)).sum(1)
-    lower, higher = (jnp.searchsorted(jnp.sort(x), x, method="sort") for x in (values, -values))
-    return lower - higher
+    ways = {where: _compared if len(values) <= most else _bisected for where, most in MOST_COMPARED.items()}
+    return jax.lax.platform_dependent(values, **ways)
+
+
+def _compared(values: Mutants) -> Array:
+    own, other = values[:, None], values[None]
+    return jnp.where(own == other, 0, jnp.where(own > other, 1.0, -1.0)).sum(1).astype(values.dtype)
+
+
+def _bisected(values: Mutants) -> Array:
+    lower, no_higher = (
+        jnp.searchsorted(jnp.sort(values), values, side, method="scan_unrolled") for side in ("left", "right")
+    )
+    return (lower + no_higher - len(values)).astype(values.dtype)
 
 
 def _ratio(top: Array, bottom: Array) -> Array:

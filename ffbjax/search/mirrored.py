@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from ffbjax import checkpoint, checks
@@ -31,13 +32,22 @@ class Memory(NamedTuple):
     largest: Scalar  # the largest unit
     lowest: Scalar  # the loss that the best will have, unless that is noisy
     control: Control
-    columns: moves.Columns | None = None  # this generation's
-    short: Vector | None = None  # this generation's short move
+    columns: Any = None  # the `moves.Columns` of this generation
+    short: Any = None  # and each parameter's short move
 
 
 # States hold a memory as plain arrays, under a name that must change whenever their meaning does.
 VERSION = "version 4"
-_STRUCTURE: Any = jax.tree.structure(Memory(*[0] * 5, Control(*[0] * 8), 0, 0))  # type: ignore
+
+
+def _packed(memory: Memory) -> dict[str, list[Array]]:
+    """The control's numbers share one array, since a GPU would launch a kernel to copy each."""
+    return {VERSION: jax.tree.leaves(memory._replace(control=jnp.stack(memory.control)))}  # type: ignore[arg-type]
+
+
+def _unpacked(state: FlatState) -> Memory:
+    memory = Memory(*state.memory[VERSION])
+    return memory._replace(control=Control(*memory.control))
 
 
 @checkpoint.register("search.Mirrored")
@@ -126,7 +136,7 @@ class Mirrored(Strategy):
         return self._ready(state._replace(scale=scale, memory=memory), state.generation)
 
     def draw(self, state: FlatState, indices: Indices) -> Float[Array, "chunk size"]:
-        memory, extra = _STRUCTURE.unflatten(state.memory[VERSION]), (indices - 2 * self.pairs)[:, None]
+        memory, extra = _unpacked(state), (indices - 2 * self.pairs)[:, None]
         mutation = moves.of_children(memory.columns, indices, self.pairs, state.centre.dtype)
         probes = evidence.probing(indices, 2 * self.pairs, memory.control.survey)
         mutation *= jnp.where(probes, evidence.PROBE, 1)[:, None]
@@ -134,25 +144,26 @@ class Mirrored(Strategy):
         return state.centre[None] + jnp.where(extra < 0, mutation * memory.short[None], back)
 
     def adapt(self, state: FlatState, losses: Losses, children: Children) -> FlatState:
-        k, memory = self._constants, _STRUCTURE.unflatten(state.memory[VERSION])
+        k, memory = self._constants, _unpacked(state)
         control = memory.control
         seen, weights = evidence.read(losses, self.pairs, state.loss, memory.lowest, control.survey, k.greed)
         direction, curvature = moves.estimate(memory.columns, weights)
         blocked = jnp.where(direction > 0, state.centre >= state.high, state.centre <= state.low)
         direction = jnp.where(blocked, 0, direction)
-        direction /= jnp.maximum(rms(direction), 1e-3)
 
         levels, turn = jnp.log(state.scale), hypergradient(k, direction, memory.velocity)
         sigma, widest = levels.mean() - memory.origin, levels.max() - jnp.log(memory.largest)
-        outcome = control.after(k, self, seen, sigma, widest, turn)
+        decision, unravel = ravel_pytree(control.after(k, self, seen, sigma, widest, turn))
         # Without the barrier, XLA would work these few numbers out again in every kernel that uses them.
-        seen, (control, change, stride) = jax.lax.optimization_barrier((seen, outcome))
+        decision, lost, flat = jax.lax.optimization_barrier((decision, seen.lost, seen.flat))
+        control, change, stride = unravel(decision)
         state = state._replace(memory=memory._replace(control=control, lowest=losses.min(initial=state.loss)))
-        state = _stepped(k, state, direction, stride, self.pairs, seen.lost)
+        direction /= jnp.maximum(rms(direction), 1e-3)
+        state = _stepped(k, state, direction, stride, self.pairs, lost)
 
         changes = change + jnp.where(stride == 0, 0, shape.changes(k, curvature, self.pairs))
         # On a plateau the smallest sizes grow the most, since they may be what hides the slope.
-        changes += jnp.where(seen.flat, (levels.max() - levels) / 3, 0)
+        changes += jnp.where(flat, (levels.max() - levels) / 3, 0)
         state = _resized(state, changes, jnp.maximum(jnp.exp(sigma + change), first_sigma(k, self)))
         return self._ready(state, state.generation + 1)
 
@@ -165,7 +176,7 @@ class Mirrored(Strategy):
             short *= ((generation % 89 * 55 + 44) % 89).astype(short.dtype) / 88 + 0.5
         columns = moves.choose(state.seed, generation, size, self.pairs, mirrored)
         memory = state.memory._replace(columns=columns, short=short)
-        return state._replace(memory={VERSION: jax.tree.leaves(memory)})
+        return state._replace(memory=_packed(memory))
 
 
 def _stepped(

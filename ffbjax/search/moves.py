@@ -65,13 +65,15 @@ def of_children(columns: Columns, indices: Indices, pairs: int, dtype: Any) -> F
 
 
 def estimate(columns: Columns, weights: Mutants) -> tuple[Vector, Vector]:
-    """The weighted sum of the moves, and the curvature, whose variance is 1 if the losses are mere noise."""
-    count = _columns(len(weights) // 2)
+    """The moves' sum by weights scaled to norm 1, and the curvature, whose variance is 1 under mere noise."""
+    count, (plus, minus) = _columns(len(weights) // 2), weights.reshape(-1, 2).T
+    norm, even = jnp.sqrt(jnp.sum(plus**2 + minus**2)), jnp.linalg.norm(plus + minus)
+    norm = jnp.where(norm > 0, norm, 1)
     sums = wht(jnp.pad(weights, (2 * count, 2 * count - len(weights))), norm="backward")
     # A move is the sum of two entries of H, since the product of two columns is a third.
     sign, length = columns.astype(jnp.int32)
     direction = (LONG + 1) / 2 * sums[sign] - (LONG - 1) / 2 * sums[sign ^ length]
-    return direction, sums[length] / jnp.maximum(jnp.linalg.norm(weights[::2] + weights[1::2]), 1e-3)
+    return direction / norm, sums[length] / jnp.maximum(even, 1e-3 * norm)
 
 
 def _columns(pairs: int) -> int:

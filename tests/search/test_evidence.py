@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from ffbjax.search import evidence
 from tests.search import oracles
@@ -26,12 +27,23 @@ def surveyed(loss):
     return read([loss(centre + move) for move in moves.reshape(-1, 50)], loss(centre), survey=True)[0]
 
 
-@pytest.mark.parametrize("count", [2, 22, evidence.MOST_COMPARED + 2])
+@pytest.mark.parametrize("count", [2, 22, evidence.MOST_COMPARED["cpu"] + 2])
 @settings(max_examples=10)
 @given(seed=st.integers(0, 99), levels=st.sampled_from([1, 3, 1000]))
 def test_without_greed_the_weights_are_normal_scores(count, seed, levels):
     losses = np.random.default_rng(seed).integers(levels, size=count)
-    np.testing.assert_allclose(read(losses, 1)[1], oracles.normal_scores(losses), atol=2e-4)
+    weights = read(losses, 1)[1]
+    weights /= np.linalg.norm(weights) or 1
+    np.testing.assert_allclose(weights, oracles.normal_scores(losses), atol=2e-4)
+
+
+@pytest.mark.parametrize("count", [1, 64, 300])
+@settings(max_examples=10)
+@given(seed=st.integers(0, 99))
+def test_both_ways_of_ranking_treat_ties_and_failures_alike(count, seed):
+    losses = np.random.default_rng(seed).choice(np.float32([-3e38, -0.0, 0, 1, 2, np.inf]), count)
+    for way in (evidence._compared, evidence._bisected):
+        np.testing.assert_array_equal(jax.jit(way)(losses), 2 * stats.rankdata(losses) - count - 1)
 
 
 @pytest.mark.parametrize("height", [-1, 0, 0.8, 6, 15])

@@ -28,10 +28,10 @@ def estimated(seed, size, mirrored, weights):
 @settings(max_examples=10)
 @given(seed=st.integers(0, 99), mirrored=st.booleans())
 def test_one_transform_is_the_sum_over_the_children(size, pairs, seed, mirrored):
-    weights = np.random.default_rng(seed).normal(size=2 * pairs) / np.sqrt(2 * pairs)
+    weights = np.random.default_rng(seed).normal(size=2 * pairs)
     children, (direction, curvature) = estimated(seed, size, mirrored, np.float32(weights))
     children, sums = np.float64(children), weights[::2] + weights[1::2]
-    np.testing.assert_allclose(direction, weights @ children, atol=2e-4)
+    np.testing.assert_allclose(direction, weights @ children / np.linalg.norm(weights), atol=2e-4)
     short = np.where(np.abs(children[::2]) == 1, 1, -1)
     np.testing.assert_allclose(curvature, sums @ short / np.linalg.norm(sums), atol=2e-4)
 
