@@ -46,11 +46,11 @@ class Constants(NamedTuple):
     rough_height: Any = 1.0  # added to it if the loss is rough
     rough_sigma: Any = 1.15  # and to σ's highest level
     success_gain: Any = 0.57
-    fastest_fall: Any = 0.22  # in σ's level, so that it does not settle in the first ripple
+    fastest_fall: Any = 0.8  # in σ's level, times the root of parameters / children
     smoothing: Any = 0.3  # σ is at least the step where the breadth is 1 over this
     most_smoothing: Any = 0.57  # in level, above the step's
     plateau_growth: Any = 0.15
-    curvature_gain: Any = 0.066
+    curvature_gain: Any = 0.16
 
     greed: Any = 0.31
     friction: Any = 0.043  # 1 less the momentum, at the least
@@ -99,19 +99,21 @@ class Control(NamedTuple):
         return 1 + k.window_growth * self.setbacks
 
     def after(
-        self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, widest: Scalar, turn: Scalar
+        self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, widest: Scalar, turn: Scalar, size: int
     ) -> Decision:
-        """σ's level is `sigma` on average, and `widest` at most."""
+        """Over the `size` parameters, σ's level is `sigma` on average, and `widest` at most."""
         new, too_far = self._informed(k, seen, given.pairs), self._too_far(k, given, seen, sigma)
         control, change, stride = jax.tree.map(
             lambda swept, halved, usual: jnp.where(seen.flat, swept, jnp.where(too_far, halved, usual)),
             new._sweep(k, given, sigma, widest),
             new._backtrack(given),
-            new._advance(k, given, seen, sigma, turn),
+            new._advance(k, given, seen, sigma, turn, size),
         )
         return Decision(control._replace(bend=control.bend * jnp.exp(change)), change, stride)
 
-    def _advance(self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, turn: Scalar) -> Decision:
+    def _advance(
+        self, k: Constants, given: Any, seen: Evidence, sigma: Scalar, turn: Scalar, size: int
+    ) -> Decision:
         """The usual generation."""
         step = self.step if given.rate is not None else self._pulled(k, seen, sigma, given.pairs)
         step += jnp.where(self.age > 0, self._two_point(k, seen) + turn, 0)
@@ -119,7 +121,9 @@ class Control(NamedTuple):
         step = jnp.clip(
             step, jnp.minimum(self.step, sigma - WIDEST_GAP), jnp.maximum(self.step, sigma + WIDEST_GAP)
         )
-        change = jnp.clip(self._success_rule(k, given, seen, sigma, step) - sigma, -k.fastest_fall, TWICE)
+        # As in CMA-ES, a large population damps σ, which would otherwise settle in the first ripple.
+        fall = jnp.minimum(k.fastest_fall * math.sqrt(size / given.population), TWICE)
+        change = jnp.clip(self._success_rule(k, given, seen, sigma, step) - sigma, -fall, TWICE)
         new = self._replace(
             step=step, age=self.age + 1, setbacks=self.setbacks + jnp.where(seen.vote > 0, 0, 1)
         )

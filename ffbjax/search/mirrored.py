@@ -153,7 +153,7 @@ class Mirrored(Strategy):
 
         levels, turn = jnp.log(state.scale), hypergradient(k, direction, memory.velocity)
         sigma, widest = levels.mean() - memory.origin, levels.max() - jnp.log(memory.largest)
-        decision, unravel = ravel_pytree(control.after(k, self, seen, sigma, widest, turn))
+        decision, unravel = ravel_pytree(control.after(k, self, seen, sigma, widest, turn, len(levels)))
         # Without the barrier, XLA would work these few numbers out again in every kernel that uses them.
         decision, lost, flat = jax.lax.optimization_barrier((decision, seen.lost, seen.flat))
         control, change, stride = unravel(decision)
