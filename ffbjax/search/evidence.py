@@ -73,7 +73,8 @@ def read(
     rises, near = rise(others), rise(mutants[:2])
     plus, minus = rises.reshape(-1, 2).T
     sums = plus + minus
-    even, odd = abs(sums - jnp.roll(sums, 1)).sum() / math.sqrt(2), abs(plus - minus).sum()
+    neighbours = jnp.roll(sums, 1) if pairs > 1 else 0  # a lone pair is compared with the centre
+    even, odd = abs(sums - neighbours).sum() / math.sqrt(2), abs(plus - minus).sum()
     vote = (centre < average).astype(dtype) - (average < centre).astype(dtype)
     seen = Evidence(
         successes=successes,

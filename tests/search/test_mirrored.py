@@ -200,6 +200,11 @@ def test_awkward_losses_are_solved_at_the_defaults(name):
     assert result.loss < 1e-3 and np.abs(result.params).max() < 1e6  # some leave parameters unused
 
 
+def test_a_large_population_seldom_settles_in_a_ripple():
+    run = jax.vmap(lambda key: search.minimize(AWKWARD["ripples"], START, key=key, generations=500).loss)
+    assert np.sum(jax.jit(run)(jax.random.split(KEY, 100)) < 1e-3) >= 93
+
+
 def test_the_centre_does_not_rest_at_an_optimum_of_the_smoothed_loss():
     assert search.minimize(AWKWARD["rosenbrock 2-d"], START[:2], key=KEY).loss < 1e-4
 

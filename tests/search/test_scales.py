@@ -54,6 +54,14 @@ def test_leaves_reach_an_optimum_of_another_scale(kind, start):
     np.testing.assert_allclose(solve(kind, np.repeat(start, 5), 3), 3, atol=0.02)
 
 
+def test_leaves_of_far_apart_scales_are_solved_whatever_the_key():
+    def run(key):
+        options = {"generations": 500, "args": (3.0, 1.0, 1.0), "strategy": search.Mirrored(population=16)}
+        return search.minimize(bowl, [jnp.full(5, 1e4), jnp.full(5, 1e-4)], key=key, **options).loss
+
+    assert np.sum(jax.jit(jax.vmap(run))(jax.random.split(KEY, 50)) < 4e-4) >= 49
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_few_entries_near_zero_are_not_frozen(kind):
     np.testing.assert_allclose(solve(kind, np.tile([1, -2, 1e-12, 0.5, 0], 2), 3), 3, atol=0.02)
@@ -92,6 +100,14 @@ def test_one_parameter(population):
         search.Mirrored, [1e-3], 3, population=population, cut=1, generations=60 + 2000 // population
     )
     np.testing.assert_allclose(found, 3, atol=0.01)
+
+
+def test_a_lone_pair_closes_in_whatever_the_key():
+    def run(key):
+        options = {"args": (3.0, 1.0, 1.0), "strategy": search.Mirrored(population=2)}
+        return search.minimize(bowl, [jnp.full(1, 1e-3)], key=key, **options).loss
+
+    assert jax.jit(jax.vmap(run))(jax.random.split(KEY, 100)).max() < 1e-4
 
 
 def test_under_minibatch_noise_longer_is_better_and_a_trained_net_is_not_spoilt():
