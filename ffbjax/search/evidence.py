@@ -115,8 +115,9 @@ def _compared(values: Mutants) -> Array:
 
 
 def _bisected(values: Mutants) -> Array:
+    ordered = jnp.sort(values)
     lower, no_higher = (
-        jnp.searchsorted(jnp.sort(values), values, side, method="scan_unrolled") for side in ("left", "right")
+        jnp.searchsorted(ordered, values, side, method="scan_unrolled") for side in ("left", "right")
     )
     return (lower + no_higher - len(values)).astype(values.dtype)
 
