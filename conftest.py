@@ -10,7 +10,6 @@ import pytest
 import ffbjax
 from tests import shapes
 
-collect_ignore = ["ffbjax/nn/for_nnx.py"]  # it has no doctests, and flax.nnx may not import on the newest JAX
 shapes.enforce(ffbjax.__name__)
 
 jax.config.update("jax_num_cpu_devices", 8)

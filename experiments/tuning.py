@@ -5,9 +5,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
-
-Rungs = TypeVar("Rungs", bound=Any)  # a NamedTuple of integers: each setting's place on its ladder
+from typing import Any
 
 
 class Results:
@@ -33,8 +31,11 @@ class Results:
         return result
 
 
-def climb(score: Callable[[Rungs], float], here: Rungs, noise: float) -> Rungs:
-    """Move one setting by one rung while the best such move raises the score by more than `noise`."""
+def climb[Rungs: Any](score: Callable[[Rungs], float], here: Rungs, noise: float) -> Rungs:
+    """Move one setting by one rung while the best such move raises the score by more than `noise`.
+
+    `here` is a NamedTuple of integers: each setting's place on its ladder.
+    """
     moves = [
         here._replace(**{name: rung + step}) for name, rung in here._asdict().items() for step in (-1, 1)
     ]

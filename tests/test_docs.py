@@ -1,6 +1,5 @@
 """Every Python example in the README and under docs/ runs, top to bottom, a page at a time."""
 
-import importlib
 import re
 import sys
 import types
@@ -16,15 +15,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 DATA = "/usr/share/datasets/fashion-mnist"
 
 
-def nnx_imports():
-    """Flax lags behind JAX, so on the newest JAX an example that uses NNX may have to be left out."""
-    try:
-        importlib.import_module("flax.nnx")
-    except (ImportError, AttributeError):
-        return False
-    return True
-
-
 def pages_with_examples():
     """The README's run with every `make test`, and the others with `make test-docs`."""
     pages = [page for page in PAGES if EXAMPLE.search(page.read_text())]
@@ -37,16 +27,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
     if DATA in "".join(examples) and not Path(DATA).is_dir():
         pytest.skip(f"{page.name} reads {DATA}; apt-get install dataset-fashion-mnist")
     if "import gymnax" in "".join(examples):
-        pytest.importorskip("gymnax", reason="gymnax does not support the newest JAX")
-    runnable = [example for example in examples if "nnx" not in example or nnx_imports()]
+        pytest.importorskip("gymnax", reason="gymnax has no release for Python 3.15")
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        for example in runnable:
+        for example in examples:
             exec(compile(example, page.name, "exec"), vars(module))
-    if runnable != examples:
-        pytest.skip("flax.nnx does not import on this JAX; the page's other examples ran")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

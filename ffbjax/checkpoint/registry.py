@@ -2,10 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
-_Type = TypeVar("_Type", bound=type)
 
 TYPES: dict[str, type] = {}
 NAMES: dict[type, str] = {}
@@ -14,9 +13,9 @@ CHECKS: dict[type, Callable[[Any], object]] = {}
 ANY_SHAPE = {"any_shape": True}  # metadata of a field whose saved shape need not be that in `like=`
 
 
-def register(
+def register[T: type](
     name: str, *, upgrade: Upgrade = dict, check: Callable[[Any], object] = id
-) -> Callable[[_Type], _Type]:
+) -> Callable[[T], T]:
     """A class decorator that lets a dataclass or a NamedTuple load without `like=`.
 
     Files hold `name` and the fields by name, and `load` calls the constructor with them. So the class may
@@ -29,7 +28,7 @@ def register(
         check: Gets each value that is about to be saved, and raises if its fields would not bring it back.
     """
 
-    def decorate(cls: _Type) -> _Type:
+    def decorate(cls: T) -> T:
         if not (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")):
             raise TypeError(f"{cls.__name__} is neither a dataclass nor a NamedTuple")
         holder = TYPES.get(name, cls)

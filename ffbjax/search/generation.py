@@ -123,7 +123,7 @@ class Search(NamedTuple):
     def _drawn(self, state: State, indices: Indices) -> Any:
         """The children, in the form that the `_scorer` takes."""
         if self.factors:
-            return self.strategy.moves(self._flat(state), indices)
+            return self.strategy.terms(self._flat(state), indices)
         return self.flattener.unravel(self.children(state, indices))
 
     def _rescored(self, state: State) -> State:

@@ -63,7 +63,7 @@ def on_host(name: str, losses: Any) -> np.ndarray:
     array = checks.host_array(name, losses)
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be real, not {array.dtype}")
-    wide = array.astype(np.longdouble if array.dtype.kind in "iu" else np.float64)
+    wide: np.ndarray = array.astype(np.longdouble if array.dtype.kind in "iu" else np.float64)
     return np.where(np.isfinite(wide), wide, np.inf).astype(np.longdouble)
 
 

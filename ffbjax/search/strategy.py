@@ -147,7 +147,7 @@ class Strategy(abc.ABC):
             both, dtype = np.append(losses, exact), state.loss.dtype
             stand_ins = precision.stand_ins_on_host(both, dtype)
             new, order, found = tell(stand_ins[:-1], stand_ins[-1], None)
-            lowest = losses[np.asarray(order)][search.candidates].min(initial=exact)
+            lowest = np.append(losses[np.asarray(order)][search.candidates], exact).min()
             (loss, remainder), rounded = precision.split(lowest, dtype), precision.rounded(losses, dtype)
             new = new._replace(loss=loss, remainder=remainder, losses=jax.device_put(rounded))
         if not (isinstance(found, jax.core.Tracer) or found):

@@ -9,15 +9,11 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import linen, nnx
+from flax.training.train_state import TrainState
 
 import ffbjax
 from tests.trees import assert_identical
-
-try:
-    from flax import linen, nnx
-    from flax.training.train_state import TrainState
-except (ImportError, AttributeError) as error:
-    pytest.skip(f"flax.nnx does not import on this JAX: {error}", allow_module_level=True)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = np.arange(8, dtype="float32").reshape(4, 2)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen
+from flax import linen, nnx
 from jax.sharding import AxisType, NamedSharding
 
 import ffbjax
@@ -28,27 +28,17 @@ X = jnp.asarray(normal(8, 4, 6))
 each_layer = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
 
 
-@pytest.fixture
-def nnx():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError):
-        pytest.skip("flax.nnx does not import on this JAX")
-    return nnx
-
-
 @pytest.fixture(params=["linen", "nnx", "equinox"])
 def adapt(request):
     """Gives what is trained, a function that runs it, and one that finds the layer's parameters in it."""
-    flax = request.param == "nnx" and request.getfixturevalue("nnx")
 
     def build(layer, seed=0, **options):
         if request.param == "linen":
             module = nn.to_linen(layer, **options)
             return module.init(jax.random.key(seed), X), module.apply, lambda model: model["params"]
-        if flax:
-            model = nn.to_nnx(layer, rngs=flax.Rngs(seed), **options)
-            return model, type(model).__call__, lambda model: flax.to_pure_dict(flax.state(model, flax.Param))
+        if request.param == "nnx":
+            model = nn.to_nnx(layer, rngs=nnx.Rngs(seed), **options)
+            return model, type(model).__call__, lambda model: nnx.to_pure_dict(nnx.state(model, nnx.Param))
         model = nn.to_equinox(layer, key=jax.random.key(seed), **options)
         return model, type(model).__call__, lambda model: model.params
 
@@ -123,7 +113,7 @@ def test_linen_scans_and_remats():
     check_stack(lambda v: jnp.sum(stack.apply(v, X, None)[0] ** 2), variables, lambda v: v["params"]["block"])
 
 
-def test_nnx_scans_and_remats(nnx):
+def test_nnx_scans_and_remats():
     stack = nnx.vmap(lambda key: nn.to_nnx(BLOCK, rngs=nnx.Rngs(key)))(jax.random.split(KEY, 3))
     graph, state = nnx.split(stack)
     step = nnx.scan(nnx.remat(lambda x, block: x + block(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
@@ -143,7 +133,7 @@ def test_what_is_no_layer_is_refused(adapt):
         adapt(nn.FeedForward)
 
 
-def test_a_key_is_not_taken_for_rngs(nnx):
+def test_a_key_is_not_taken_for_rngs():
     with pytest.raises(TypeError, match=r"such as nnx\.Rngs\(0\)"):
         nn.to_nnx(BLOCK, rngs=KEY)
 

@@ -5,12 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import ffbjax
 from ffbjax import search
 from tests.trees import assert_close, assert_identical
-
-nnx = pytest.importorskip("flax.nnx", reason="flax.nnx does not import on this JAX", exc_type=Exception)
 
 KEY = jax.random.key(0)
 X = 5 + np.random.default_rng(0).normal(size=(64, 2)).astype(np.float32)

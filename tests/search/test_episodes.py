@@ -85,7 +85,7 @@ def test_a_recurrent_policy_carries_its_state_through_each_episode():
 
 @pytest.fixture
 def gymnax():
-    return pytest.importorskip("gymnax", reason="gymnax does not install beside this JAX")
+    return pytest.importorskip("gymnax", reason="gymnax has no release for Python 3.15")
 
 
 @pytest.mark.parametrize("given_settings", [False, True])

@@ -84,10 +84,7 @@ class Interpreter:
     def _scan(self, form: Callable[..., list[Any]], equation: core.JaxprEqn, *operands: Any) -> list[Any]:
         """Weights that do not change come as constants, or stacked. JAX moves those that are only carried."""
         params = equation.params
-        if "ft_in" in params:  # from JAX 0.11
-            fixed, carried, _ = map(len, params["ft_in"].unpack())
-        else:
-            fixed, carried = params["num_consts"], params["num_carry"]
+        fixed, carried, _ = map(len, params["ft_in"].unpack())
         constants, first, stacked = operands[:fixed], operands[fixed:][:carried], operands[fixed + carried :]
 
         def body(carry: list[Any], turn: tuple[Array, list[Any]]) -> tuple[list[Any], list[Any]]:

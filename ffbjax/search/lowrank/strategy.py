@@ -86,7 +86,7 @@ class LowRank(Strategy):
         sizes = np.array(self.flattener.sizes)
         enough = max(FEWEST_FACTORED, sizes.sum() / 2)
         free = sizes * [*map(moves.is_matrix, self.flattener.shapes)] * np.logical_not(self.bounded)
-        return free.sum() >= enough and np.delete(sizes, [*self.formed(score, mesh)]).sum() >= enough
+        return bool(free.sum() >= enough and np.delete(sizes, [*self.formed(score, mesh)]).sum() >= enough)
 
     def centre(self, state: FlatState) -> Centre:
         return self._sharing(*map(self.flattener.unravel, (state.centre, state.low, state.high)))
@@ -96,7 +96,7 @@ class LowRank(Strategy):
             leaves, [(a, b) if has else None for has, a, b in zip(self.bounded, low, high, strict=True)]
         )
 
-    def moves(self, state: FlatState, indices: Indices) -> list[Term]:
+    def terms(self, state: FlatState, indices: Indices) -> list[Term]:
         sizes = (
             jnp.where(indices < self.mutants, state.memory["sigma"], 0)[:, None] * state.memory["units"][None]
         )
@@ -119,7 +119,7 @@ class LowRank(Strategy):
         return self._remembering(state, memory)
 
     def draw(self, state: FlatState, indices: Indices) -> Float[Array, "chunk size"]:
-        changes = [product(term).sum(1) for term in self.moves(state, indices)]
+        changes = [product(term).sum(1) for term in self.terms(state, indices)]
         mutants = state.centre[None] + self.flattener.ravel(changes)
         return jnp.where(indices[:, None] == self.population - 1, self.average(state)[None], mutants)
 
@@ -139,7 +139,7 @@ class LowRank(Strategy):
 
         weights = normal_scores(mutants)
         weights *= trust * step / sigma / jnp.maximum(jnp.linalg.norm(weights), 1e-9)
-        move = moves.weighted_sum(functools.partial(self.moves, state), weights, self.shapes)
+        move = moves.weighted_sum(functools.partial(self.terms, state), weights, self.shapes)
 
         change = jnp.where(successes < HOPELESS, -math.log(2), SUCCESS_GAIN * (successes - SUCCESS_RATE))
         change = jnp.where(lost, 0, jnp.where(flat, PLATEAU_GROWTH, change))

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen
+from flax import linen, nnx
 from scipy import stats
 
 import ffbjax
@@ -43,7 +43,6 @@ def in_linen():
 
 
 def in_nnx():
-    nnx = pytest.importorskip("flax.nnx", reason="flax.nnx does not import on this JAX", exc_type=Exception)
     layer = nnx.Linear(6, 6, rngs=nnx.Rngs(0))
     return lambda model: model(X).var(), nnx.Sequential(layer, jnp.tanh, layer)
 
