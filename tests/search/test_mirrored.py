@@ -201,8 +201,9 @@ def test_awkward_losses_are_solved_at_the_defaults(name):
 
 
 def test_a_large_population_seldom_settles_in_a_ripple():
+    """About 4% of runs do. Which ones depends on rounding, so the share needs many keys."""
     run = jax.vmap(lambda key: search.minimize(AWKWARD["ripples"], START, key=key, generations=500).loss)
-    assert np.sum(jax.jit(run)(jax.random.split(KEY, 100)) < 1e-3) >= 93
+    assert np.mean(np.asarray(jax.jit(run)(jax.random.split(KEY, 300))) < 1e-3) >= 0.93
 
 
 def test_the_centre_does_not_rest_at_an_optimum_of_the_smoothed_loss():
