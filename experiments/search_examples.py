@@ -75,8 +75,8 @@ def _control(name: str, torque: float, seeds: int) -> None:
 
 
 def pendulum() -> None:
-    """The mean return of 256 new episodes, after 100 generations, from each of 7 seeds."""
-    _control("Pendulum-v1", 2, 7)
+    """The mean return of 256 new episodes, after 100 generations, from each of 40 seeds."""
+    _control("Pendulum-v1", 2, 40)
 
 
 def mountain_car() -> None:
